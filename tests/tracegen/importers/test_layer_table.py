@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 import itercast
@@ -8,6 +10,7 @@ name,forward_ms,backward_ms,gradient_bytes
 entrée,1.25,4,1000000
 head,2,0.5,2500
 """
+HEADER = TABLE.split()[0]
 ROWS = [("entrée", 1.25, 4, 1_000_000), ("head", 2, 0.5, 2500)]
 
 
@@ -63,7 +66,6 @@ def test_a_table_reads_the_same_however_it_was_saved(read, content):
     [
         (TABLE.encode("cp1252"), "Windows-1252"),
         (TABLE.replace("bytes", "bytes,notes"), "'notes' is not part"),
-        (TABLE + "#old,1,1,1\n", "Line 4 starts with #"),
         ("stray,1,1,1\n" + TABLE, "Line 1 stands above the header"),
     ],
 )
@@ -115,4 +117,143 @@ def test_updates_wait_for_all_gradients_and_empty_gradients_are_not_sent(read):
 def test_repeated_names_stay_separate_layers(read):
     trace = read(TABLE.replace("entrée", "head"))
     assert [row[0] for row in rows(trace)] == ["head#1", "head#2"]
-    assert "repeat" in trace.warnings[0]
+    taken = read(f"{HEADER}\nx,1,1,1\nx,1,3,4\nx#2,1,9,2")
+    assert len({row[0] for row in rows(taken)}) == 3
+
+
+def lines(text, header=HEADER):
+    return "\n".join([header, *text.split()])
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("a,2,3,4000 b,1,5,6000 Summe,3,8,10000", 4),
+        ("model,3,8,10000 a,2,3,4000 b,1,5,6000", 2),
+        ("a,2,3,4000 model,7,9,12000 b,1,5,6000 c,4,1,2000", 3),
+        ("a,2,3,4000 b,1,5,6000 both,3,8,10000 again,3,8,10000", 4),
+        ("stem,7,7,700 a,2,3,4000 b,1,5,6000 block,3,8,10000 head,9,9,90000", 5),
+        ("stem,7,7,700 block,3,8,10000 a,2,3,4000 b,1,5,6000 head,9,9,90000", 3),
+        ("stem,7,7,700 " + "conv,2,4,4000 relu,0.5,0.5,0 unit,2.5,4.5,4000 " * 3, 5),
+        # 0.334, 0.334 and 0.444, all rounded for display.
+        ("a,0.33,1,4000 b,0.33,1,4000 c,0.44,1,2000 all,1.11,3,10000", 5),
+        ("a,2,3,0 b,1,5,0 #all,3,8,0", 4),
+        ("a,2,3,4000 Total,2,3,4000", 3),
+        ("a,2,3,4000 b,1,5,6000 TOTAL,4,9,11000", 4),
+    ],
+)
+def test_a_total_is_found_by_its_values(read, text, line):
+    with pytest.raises(itercast.ExportError, match=f"line {line} .* total.* If it is a layer"):
+        read(lines(text))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a,2,3,4000 b,2,3,4000",
+        "fc8,2,3,4000 fc9,1,5,6000 fc10,3,8,10000 head,1,1,500",
+        "a,2,3,4000 sum,0.1,0.1,0 total_norm,2,3,4000 b,1,1,500",
+        "a,1,1,4000 b,1,1,4000 c,1,1,8000",
+        "a,2,3,4000 wide,4,6,8000 b,2,3,4000",
+        "a,2,3,4000 view,0,0,0 b,2,3,4000",
+        "a,2,3,4000 b,1,5,6000 'both,3,8,10000",
+        "embed,1,9,700 " + ("attention,1,2,1000 " * 4 + "up,4,8,4000 down,4,8,4000 ") * 3,
+    ],
+)
+def test_layers_that_resemble_a_total_are_read(read, text):
+    cells = [row.split(",") for row in text.split()]
+    assert [row[1:] for row in rows(read(lines(text)))] == [tuple(map(float, c[1:])) for c in cells]
+
+
+def test_sums_by_chance_in_a_long_table_are_layers(read):
+    rng = random.Random(1)
+    drawn = [(rng.randint(1, 3), rng.randint(1, 4), 1000 * rng.randint(1, 3)) for _ in range(600)]
+    drawn[300:303] = [(1, 1, 1000), (1, 2, 2000), (2, 3, 3000)]
+    text = " ".join("{},{},{},{}".format("xy"[n % 2], *row) for n, row in enumerate(drawn))
+    assert [row[1:] for row in rows(read(lines(text)))] == drawn
+
+
+@pytest.mark.parametrize("delimiter", ",\t;|")
+@pytest.mark.parametrize("text", ["a,3.000,4.000,640.000", "a,3.200,5,80000 b,750,5,80000"])
+def test_points_that_may_group_thousands_are_refused(read, delimiter, text):
+    with pytest.raises(itercast.ExportError, match=r"can mean 3\.\d00 or 3\d00"):
+        read(lines(text).replace(",", delimiter))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a,3.200,0.500,640.000", (3.2, 0.5, 640)),
+        ("a,3.200,4.000,640000", (3.2, 4, 640_000)),
+        ("a,3.200,4.000,1.640.000", (3200, 4000, 1_640_000)),
+        ("a,3.200,4.000,4.096", (3200, 4000, 4096)),
+    ],
+)
+def test_one_cell_settles_what_a_point_means(read, text, expected):
+    assert rows(read(lines(text).replace(",", "\t"))) == [("a", *expected)]
+
+
+@pytest.mark.parametrize(
+    ("more", "text"),
+    [
+        ("note", "a,3,4,64,000"),
+        ("update_ms,activation_bytes", "a,3,4,2,359,296 b,3,4,589,824"),
+        ("update_ms,activation_bytes", "a,3,4,2,359,296 b,3,4,512"),
+        ("activation_bytes", "a,3,4,262,144"),
+        ("update_ms", "a,1,250,800,0 b,700,800,0"),
+        ("update_ms", "a,1,5,3,64000 b,2,3,64000"),
+    ],
+)
+def test_a_number_that_its_commas_spread_over_cells_is_refused(read, more, text):
+    with pytest.raises(itercast.ExportError, match=r"line 2: \d+,\d+ can be two cells, or part"):
+        read(lines(text, f"{HEADER},{more}"))
+
+
+@pytest.mark.parametrize("text", ["a,300,400,512,256 b,3,4,64000", "a,300,400,512,256 b,3,4,0,8"])
+def test_small_numbers_side_by_side_are_read_where_another_row_settles_it(read, text):
+    assert rows(read(lines(text, f"{HEADER},activation_bytes")))[0] == ("a", 300, 400, 512)
+
+
+def test_a_row_with_a_layers_numbers_is_no_comment(read):
+    trace = read(TABLE.replace("head", "#2 head") + "# batch, 32, fp16\n")
+    assert [row[1:] for row in rows(trace)] == [row[1:] for row in ROWS]
+    assert not trace.warnings
+    assert "counts as a layer" in read(TABLE + "#old,1,1,1").warnings[0]
+    with pytest.raises(itercast.ExportError, match=r"line 4 .* found nothing"):
+        read(TABLE + "#3 tail,1,1,")
+
+
+def with_column(title, cell):
+    return lines(f"a,2,3,0,{cell} b,2,3,0,{cell}", f"{HEADER},{title}")
+
+
+@pytest.mark.parametrize(
+    ("title", "cell", "step_ms"),
+    [
+        ("Optimiser step (µs)", 1500, 13),
+        ("update_time_s", 0.002, 14),
+        ("optimizer", "adam", 10),
+        ("optimizer_state_mb", 8, 10),
+        ("both_us", 5000, 10),
+        ("forward_std_ms", 0.1, 10),
+        ("#reduce_ms", 7, 10),
+        ("count", 1, 10),
+    ],
+)
+def test_other_columns_count_where_they_hold_work(read, title, cell, step_ms):
+    result = itercast.simulate(read(with_column(title, cell)), system(dimension(2)))
+    assert result.iteration_s * 1e3 == pytest.approx(step_ms)
+
+
+@pytest.mark.parametrize("title", ["recompute_ms", "optimizer", "optim_sec", "repeats"])
+def test_a_column_that_may_hold_work_is_not_ignored(read, title):
+    with pytest.raises(itercast.ExportError, match=f"may be a note, or .* call it '#{title}'"):
+        read(with_column(title, 7))
+
+
+def test_too_many_rows_are_refused_before_any_is_parsed(read, monkeypatch):
+    monkeypatch.setattr("itercast_tracegen.importers.layer_rows._MOST_ROWS", 2)
+    assert rows(read(TABLE + "\n,,,\n")) == ROWS
+    monkeypatch.setattr("itercast_tracegen.importers.layer_rows.read_sheet", None)
+    with pytest.raises(itercast.ExportError, match="can have 2 rows"):
+        read(TABLE + "tail,1,1,1")

@@ -3,33 +3,31 @@
 import re
 from collections import Counter
 from decimal import Decimal
-from difflib import get_close_matches
+from itertools import islice
 from typing import NamedTuple
 
 from itercast_schemas.errors import ExportError
-from itercast_schemas.limits import MAX_COUNT
-from itercast_schemas.units import BYTES_PER_UNIT, SECONDS_PER_UNIT
-from itercast_tracegen.importers.spreadsheet import (
-    TOTALS,
-    Row,
-    decimal_marks,
-    from_cell,
-    read_sheet,
-    readings,
+from itercast_schemas.limits import MAX_NODES
+from itercast_tracegen.importers.layer_columns import (
+    HEADER,
+    REQUIRED,
+    UNITS,
+    Column,
+    check_other_columns,
+    header_score,
+    read_columns,
 )
+from itercast_tracegen.importers.layer_numbers import check_commas, decimal_mark, number
+from itercast_tracegen.importers.spreadsheet import TOTALS, Row, from_cell, read_sheet, readings
+from itercast_tracegen.importers.totals import find_totals
 
-_TIME_UNITS = {unit.casefold(): factor for unit, factor in SECONDS_PER_UNIT.items()}
-_SIZE_UNITS = {unit.casefold(): factor for unit, factor in BYTES_PER_UNIT.items()}
-_UNITS = {
-    "forward": _TIME_UNITS,
-    "backward": _TIME_UNITS,
-    "gradient": _SIZE_UNITS,
-    "update": _TIME_UNITS,
-    "activation": _SIZE_UNITS,
-}
-_USUAL_TITLE = {key: key + ("_ms" if _UNITS[key] is _TIME_UNITS else "_bytes") for key in _UNITS}
-_OPTIONAL = ("update", "activation")
-_HEADER = "name,forward_ms,backward_ms,gradient_bytes"
+# A row becomes a forward pass, a backward pass, a reduction and an update.
+_MOST_ROWS = MAX_NODES // 4
+_LINE_WITH_A_DIGIT = re.compile(r"\d.*")
+_OR_A_LAYER = (
+    "A total would count those layers twice, so delete it. "
+    "If it is a layer, put an apostrophe before its name."
+)
 
 
 class LayerRow(NamedTuple):
@@ -38,170 +36,128 @@ class LayerRow(NamedTuple):
     backward_s: float
     gradient_bytes: int
     update_s: float
-    activation_bytes: int
-
-
-class _Column(NamedTuple):
-    place: int
-    title: str
-    factor: Decimal
+    activation_bytes: int | None
+    """None where the table does not say."""
 
 
 def read_layer_rows(text: str) -> tuple[list[LayerRow], list[str]]:
     """The layers in forward order, and warnings for whatever was passed over."""
-    sheet = read_sheet(text, _header_score)
-    if sheet is None:
+    if next(islice(_LINE_WITH_A_DIGIT.finditer(text), _MOST_ROWS, None), None):
         raise ExportError(
-            f"not a trace, an ONNX model, or a layer table with the header {_HEADER}."
+            f"a layer table can have {_MOST_ROWS:,} rows, for the limit of {MAX_NODES:,} nodes, "
+            "and this file has more. Merge neighbouring layers."
         )
-    warnings = [
-        f"Line {row.line} stands above the header and holds numbers; it was not read as a layer."
+    sheet = read_sheet(text, header_score)
+    if sheet is None:
+        raise ExportError(f"not a trace, an ONNX model, or a layer table with the header {HEADER}.")
+    columns = read_columns(sheet.header)
+    rows = [row for row in sheet.rows if _is_layer(row, sheet.header, columns)]
+    if not rows:
+        raise ExportError("the table has a header and no layers.")
+    _check_lengths(rows, sheet.header)
+    if sheet.delimiter == ",":
+        check_commas(rows, columns)
+    warnings = check_other_columns(sheet.header, rows, columns)
+    mark = decimal_mark(rows, [columns[key] for key in UNITS if key in columns], sheet.delimiter)
+    values = [_values(row, columns, mark) for row in rows]
+    names = [row.cell(columns["name"].place) for row in rows]
+    _check_totals(rows, names, values)
+    warnings += [
+        f"Line {row.line} stands above the header and holds numbers. "
+        "If it is a layer, move it below the header."
         for row in sheet.titles
         if sum(bool(readings(cell)) for cell in row.cells) > 2
     ]
-    columns = _columns(sheet.header, warnings)
-    rows = [row for row in sheet.rows if _is_layer(row, sheet.header, columns, warnings)]
-    if not rows:
-        raise ExportError("the table has a header and no layers.")
-    mark = _decimal_mark(rows, columns)
-    layers = [_layer(row, columns, mark, sheet.delimiter) for row in rows]
-    return _with_distinct_names(layers, warnings), warnings
-
-
-def _words(title: str) -> list[str]:
-    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", title).casefold())
-
-
-def _header_score(cells: list[str]) -> int:
-    return sum(any(word in ("name", *_UNITS) for word in _words(cell)[:1]) for cell in cells)
-
-
-def _columns(header: Row, warnings: list[str]) -> dict[str, _Column]:
-    columns: dict[str, _Column] = {}
-    for place, title in enumerate(header.cells):
-        key, *rest = _words(title) or [""]
-        unit = "_".join(rest)
-        if key == "name" and not rest:
-            factor = Decimal(1)
-        elif unit in _UNITS.get(key, ()):
-            factor = _UNITS[key][unit]
-        elif unit == "flops" and key in _UNITS:
-            continue  # `convert --to layers` adds these for people to read.
-        else:
-            warnings += _unknown_column(title, header)
-            continue
-        if key in columns:
-            raise ExportError(f"the columns {columns[key].title!r} and {title!r} mean the same.")
-        columns[key] = _Column(place, title, factor)
-    missing = [_USUAL_TITLE.get(k, k) for k in ("name", *_UNITS) if k not in (*columns, *_OPTIONAL)]
-    if missing:
-        raise ExportError(
-            f"line {header.line}: no column {', '.join(missing)} in {', '.join(header.cells)}. "
-            f"A layer table needs {_HEADER}, with a unit after each time and size."
+    if marked := [row.line for row in rows if re.match(r"#(?! ?\d)", row.cells[0])]:
+        warnings.append(
+            f"Line {marked[0]} starts with # and has a layer's numbers, so it counts as a layer. "
+            "To leave such a row out, delete it."
         )
-    return columns
+    layers = [_layer(name, each, columns) for name, each in zip(names, values, strict=True)]
+    return _with_distinct_names(layers), warnings
 
 
-def _unknown_column(title: str, header: Row) -> list[str]:
-    """Any column may be added for notes, but not one that looks like a slip of the pen."""
-    meant = get_close_matches("_".join(_words(title)), _USUAL_TITLE.values(), n=1, cutoff=0.75)
-    if meant and not any("_".join(_words(cell)) == meant[0] for cell in header.cells):
-        raise ExportError(f"line {header.line}: unknown column {title!r}. Did you mean {meant[0]}?")
-    return [f"The column {title!r} is not part of a layer table, and was ignored."] if title else []
+def _is_layer(row: Row, header: Row, columns: dict[str, Column]) -> bool:
+    if row.cells[0].startswith("#"):
+        # With one number amiss it is a faulty layer, which must not vanish as a comment.
+        return sum(bool(readings(row.cell(columns[key].place))) for key in REQUIRED) > 1
+    return row.cells != header.cells
 
 
-def _cell(row: Row, place: int) -> str:
-    return row.cells[place] if place < len(row.cells) else ""
+def _check_lengths(rows: list[Row], header: Row) -> None:
+    titled = max(place for place, title in enumerate(header.cells) if title) + 1
+    for row in rows:
+        if any(row.cells[titled:]):
+            raise ExportError(
+                f"line {row.line} has more cells than the header's {titled}. "
+                "A name or a number with a comma in it needs quotes."
+            )
 
 
-def _is_layer(row: Row, header: Row, columns: dict[str, _Column], warnings: list[str]) -> bool:
-    has_numbers = any(readings(_cell(row, columns[key].place)) for key in _UNITS if key in columns)
-    if row.cells == header.cells or (row.cells[0].startswith("#") and not has_numbers):
-        return False
-    if row.cells[0].startswith("#") and columns["name"].place == 0:
-        warnings.append(f"Line {row.line} starts with #, and was left out as a comment.")
-        return False
-    if re.fullmatch(TOTALS, _cell(row, columns["name"].place)):
-        raise ExportError(
-            f"line {row.line} looks like a total, which would count every layer twice. "
-            "Delete it, or rename it if it is a layer."
-        )
-    titled = max(place for place, title in enumerate(header.cells) if title)
-    if any(row.cells[titled + 1 :]):
-        raise ExportError(
-            f"line {row.line} has more cells than the header's {titled + 1}. "
-            "A name or a number with a comma in it needs quotes."
-        )
-    return True
-
-
-def _decimal_mark(rows: list[Row], columns: dict[str, _Column]) -> str | None:
-    places = [column.place for key, column in columns.items() if key != "name"]
-    proofs = decimal_marks(_cell(row, place) for row in rows for place in places)
-    if len(proofs) > 1:
-        raise ExportError(
-            f"the numbers mix decimal points ({proofs['.']}) and decimal commas ({proofs[',']})."
-        )
-    return next(iter(proofs), None)
-
-
-def _layer(row: Row, columns: dict[str, _Column], mark: str | None, delimiter: str) -> LayerRow:
-    name = _cell(row, columns["name"].place)
+def _values(row: Row, columns: dict[str, Column], mark: str | None) -> dict[str, Decimal]:
+    """Without the optional cells that are empty."""
+    name = row.cell(columns["name"].place)
     if not name:
         raise ExportError(f"line {row.line} has no name.")
-    values = dict.fromkeys(_UNITS, Decimal(0))
-    for key in (key for key in _UNITS if key in columns):
-        column = columns[key]
-        cell = _cell(row, column.place)
-        if cell or key not in _OPTIONAL:
+    values = {}
+    for key, column in columns.items():
+        cell = row.cell(column.place)
+        if key in REQUIRED or (cell and key != "name"):
             try:
-                values[key] = _amount(cell, column, key, mark, delimiter)
+                values[key] = number(cell, column, mark)
             except ExportError as cause:
                 raise ExportError(f"line {row.line} ({name}), {column.title}: {cause}") from None
+    return values
+
+
+def _check_totals(rows: list[Row], names: list[str], values: list[dict[str, Decimal]]) -> None:
+    for place, parts in find_totals([[each.get(k, Decimal(0)) for k in UNITS] for each in values]):
+        # Among l3, l4 and l5, a sum is chance, unless it sums up the whole table.
+        stems = {re.sub(r"\d+", "0", names[row]) for row in (place, *parts)}
+        is_chance = len(stems) == 1 and len(parts) < len(rows) - 1
+        if not is_chance and not _is_declared_a_layer(names[place]):
+            lines = f"lines {rows[parts[0]].line} to {rows[parts[-1]].line}"
+            raise ExportError(
+                f"line {rows[place].line} ({names[place]}) looks like a total: its numbers are the "
+                f"sums of {'all other rows' if place in parts else lines}. {_OR_A_LAYER}"
+            )
+    # The values cannot show a total of one layer, or one that is out of date.
+    place = max(reversed(range(len(rows))), key=lambda n: values[n]["forward"])
+    others = values[:place] + values[place + 1 :]
+    if others and re.fullmatch(TOTALS, names[place]):
+        total = values[place]
+        if others == [total] or all(
+            total[key] > max(each[key] for each in others) for key in REQUIRED
+        ):
+            raise ExportError(
+                f"line {rows[place].line} ({names[place]}) looks like a total, by its name and "
+                f"its size. {_OR_A_LAYER}"
+            )
+
+
+def _is_declared_a_layer(name: str) -> bool:
+    return name.startswith("'") and not name.endswith("'")
+
+
+def _layer(name: str, values: dict[str, Decimal], columns: dict[str, Column]) -> LayerRow:
+    amounts = {key: value * columns[key].factor for key, value in values.items()}
     return LayerRow(
         name=from_cell(name),
-        forward_s=float(values["forward"]),
-        backward_s=float(values["backward"]),
-        gradient_bytes=round(values["gradient"]),
-        update_s=float(values["update"]),
-        activation_bytes=round(values["activation"]),
+        forward_s=float(amounts["forward"]),
+        backward_s=float(amounts["backward"]),
+        gradient_bytes=round(amounts["gradient"]),
+        update_s=float(amounts.get("update", 0)),
+        activation_bytes=round(amounts["activation"]) if "activation" in amounts else None,
     )
 
 
-def _amount(cell: str, column: _Column, key: str, mark: str | None, delimiter: str) -> Decimal:
-    found = readings(cell)
-    if not found:
-        raise ExportError(
-            f"expected a number from 0 up, found {repr(cell) if cell else 'nothing'}."
-        )
-    values = {found[mark]} if mark else set(found.values())
-    if _UNITS[key] is _SIZE_UNITS and column.factor == 1:
-        values = {value for value in values if value == value.to_integral_value()}
-        if not values:
-            raise ExportError(f"{cell!r} is not a whole number of bytes.")
-    # Where decimal commas are written, spreadsheets separate cells with semicolons.
-    if len(values) > 1 and "." in cell and delimiter != ";":
-        values = {found["."]}
-    if len(values) > 1:
-        low, high = sorted(values)
-        raise ExportError(
-            f"{cell!r} can mean {low} or {high}. Write it as {low}0 or as {high}, whichever it is."
-        )
-    amount = values.pop() * column.factor
-    if amount > MAX_COUNT:
-        raise ExportError(f"{cell!r} is too large.")
-    return amount
-
-
-def _with_distinct_names(layers: list[LayerRow], warnings: list[str]) -> list[LayerRow]:
+def _with_distinct_names(layers: list[LayerRow]) -> list[LayerRow]:
     """Results name gradients by their layer, so two layers cannot share a name."""
     counts = Counter(layer.name for layer in layers)
-    if repeated := [name for name, count in counts.items() if count > 1]:
-        warnings.append(
-            f"{len(repeated)} layer name(s) repeat, such as {repeated[0]!r}. "
-            "Each of those rows is a layer of its own, with its number added after #."
-        )
-    return [
-        layer._replace(name=f"{layer.name}#{number}") if counts[layer.name] > 1 else layer
-        for number, layer in enumerate(layers, start=1)
-    ]
+    named = []
+    for count, layer in enumerate(layers, start=1):
+        name = layer.name
+        while counts[name] > (name == layer.name):
+            name += f"#{count}"
+        named.append(layer._replace(name=name))
+    return named

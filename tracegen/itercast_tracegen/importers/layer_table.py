@@ -1,5 +1,6 @@
 """A trace from a layer table: measured times, one layer a row."""
 
+from collections.abc import Container
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -15,6 +16,8 @@ _MAX_FILE_BYTES = 256 * 2**20
 _MEASURED = Cost(kind=OperatorKind.OPAQUE)
 # A table gives bytes and no dtypes. Tensors are built as bytes, and lose that dtype at the end.
 _BYTE = "uint8"
+# An output of unknown size takes no memory, but no pipeline may send it. The provenance lists them.
+_UNSIZED = "rows_without_activation_bytes"
 
 
 def read_layer_table(path: Path) -> Trace:
@@ -23,11 +26,21 @@ def read_layer_table(path: Path) -> Trace:
         layers, warnings = read_layer_rows(text)
     except ExportError as cause:
         raise ExportError(f"{path}: {cause}") from cause
+    unsized = [str(n) for n, layer in enumerate(layers, start=1) if layer.activation_bytes is None]
+    options = {_UNSIZED: "all" if len(unsized) == len(layers) else " ".join(unsized)}
     return Trace(
         graphs=(_untyped(_graph_of(layers)),),
-        provenance=Provenance(model=path.stem, source="layer-table"),
+        provenance=Provenance(
+            model=path.stem, source="layer-table", options=options if unsized else {}
+        ),
         warnings=(*encoding_warnings, *warnings),
     )
+
+
+def unsized_rows(provenance: Provenance, row_count: int) -> Container[int]:
+    """The rows of a layer table, counted from 0, that do not give the size of their output."""
+    listed = provenance.options.get(_UNSIZED, "")
+    return range(row_count) if listed == "all" else {int(row) - 1 for row in listed.split()}
 
 
 def _graph_of(layers: list[LayerRow]) -> Graph:
@@ -56,7 +69,9 @@ def _graph_of(layers: list[LayerRow]) -> Graph:
         add(TensorRole.PARAMETER, layer.gradient_bytes, layer.name) if layer.gradient_bytes else []
         for layer in layers
     ]
-    outputs = [add(TensorRole.ACTIVATION, layer.activation_bytes, layer.name) for layer in layers]
+    outputs = [
+        add(TensorRole.ACTIVATION, layer.activation_bytes or 0, layer.name) for layer in layers
+    ]
     rows = list(zip(layers, weights, [[], *outputs], outputs, strict=False))
     for layer, weight, source, output in rows:
         run(layer, Phase.FORWARD, layer.forward_s, source + weight, output)

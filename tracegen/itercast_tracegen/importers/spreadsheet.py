@@ -4,7 +4,7 @@ import csv
 import io
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -14,11 +14,15 @@ _DELIMITERS = ",;\t|"
 TOTALS = r"(?i:(grand |sub)?totals?:?|sum:?)"
 _NEEDS_APOSTROPHE = re.compile(rf"[\s=+\-@#']|{TOTALS}$")
 _HEADER_SEARCH_ROWS = 200
+_HEADER_SEARCH_CHARACTERS = 100_000
 
 
 class Row(NamedTuple):
     line: int
     cells: list[str]
+
+    def cell(self, place: int) -> str:
+        return self.cells[place] if place < len(self.cells) else ""
 
 
 class Sheet(NamedTuple):
@@ -33,7 +37,7 @@ class Sheet(NamedTuple):
 def read_sheet(text: str, header_score: Callable[[list[str]], int]) -> Sheet | None:
     """Split at the delimiter and the row that give the best header, if any scores above 1."""
     best_score, best = 1, None
-    start = "\n".join(text.split("\n", _HEADER_SEARCH_ROWS)[:_HEADER_SEARCH_ROWS])
+    start = "\n".join(text[:_HEADER_SEARCH_CHARACTERS].split("\n")[:_HEADER_SEARCH_ROWS])
     for delimiter in _DELIMITERS:
         for place, row in enumerate(_rows(start, delimiter)):
             if (score := header_score(row.cells)) > best_score:
@@ -80,17 +84,10 @@ _NUMBER_WITH_MARK = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 
 def readings(cell: str) -> dict[str, Decimal]:
     """The cell's value under each decimal mark that can spell it. No value is negative."""
+    if cell.isdecimal():
+        return dict.fromkeys(_NUMBER_WITH_MARK, Decimal(cell))
     return {
         mark: Decimal(re.sub(rf"[^\deE+\-{mark}]", "", cell).replace(mark, "."))
         for mark, pattern in _NUMBER_WITH_MARK.items()
         if pattern.fullmatch(cell)
     }
-
-
-def decimal_marks(cells: Iterable[str]) -> dict[str, str]:
-    """The marks that some cell proves the file to use, each with that cell."""
-    proofs: dict[str, str] = {}
-    for cell in cells:
-        if len(found := readings(cell)) == 1:
-            proofs.setdefault(next(iter(found)), cell)
-    return proofs
