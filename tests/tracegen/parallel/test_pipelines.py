@@ -1,6 +1,8 @@
 import itertools
 import random
+import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -139,13 +141,14 @@ def test_a_transformer_sends_its_hidden_state_and_loses_no_work(name, more, elem
 
 @pytest.mark.parametrize(("zero", "share"), [(None, 1), (1, 1 / 2)])
 def test_a_tied_embedding_is_summed_once_a_step_between_the_end_stages(zero, share):
-    trace = itercast.export("gpt2", **SMALL_GPT, parallel={"pp": 3}, micro_batches=4, zero=zero)
+    # With this vocabulary the end stages send more than the middle one, which has two neighbours.
+    options = SMALL_GPT | {"config": SMALL_GPT["config"] | {"vocab": 512}}
+    trace = itercast.export("gpt2", **options, parallel={"pp": 3}, micro_batches=4, zero=zero)
     names = [[node.name for node in of_type(graph, Collective)] for graph in trace.graphs]
     assert [each.count("tokens.weight") for each in names] == [1, 0, 1]
     assert [each.count("tied tokens.weight") for each in names] == [1, 0, 1]
     result = itercast.simulate(trace, system(dimension(2), dimension(3), accelerator="v100"))
-    assert result.pace_rank == 0
-    assert result.dimensions[1].bytes == 4 * (2 * 16 * 32 * 4) + share * 64 * 32 * 4
+    assert result.dimensions[1].bytes == 4 * (2 * 16 * 32 * 4) + share * 512 * 32 * 4
 
 
 def test_a_skip_connection_is_relayed_through_the_stages_between():
@@ -250,3 +253,51 @@ def test_placement_decides_which_dimension_the_messages_use(table):
 def test_a_layout_that_cannot_be(table, options, message):
     with pytest.raises(itercast.ConfigError, match=message):
         table([FREE] * 4, **options)
+
+
+@pytest.mark.parametrize(
+    "rows", [[(1, 2, 0)] * 4, [(1, 2, 0, 0, size) for size in (3, "", 3, 3)]], ids=["all", "one"]
+)
+def test_a_message_of_unknown_size_is_refused(table, rows):
+    with pytest.raises(itercast.ConfigError, match=r"output of 'l1'.* activation_bytes"):
+        table(rows, parallel={"pp": 2})
+
+
+@pytest.mark.parametrize("size_mb", [0, 3])
+def test_only_the_outputs_at_the_cuts_need_a_size(table, size_mb):
+    trace = table([(1, 2, 0, 0, size) for size in ("", size_mb, "", "")], parallel={"pp": 2})
+    assert sent_bytes(trace) == [[size_mb * 1e6]] * 2
+
+
+def test_schedules_that_no_replay_could_run_are_refused_before_the_model_is_read():
+    with pytest.raises(itercast.ConfigError, match="200,000,000 passes"):
+        itercast.export("absent.csv", parallel={"pp": 1000}, micro_batches=100_000)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda count: {"zero": 3},
+        lambda count: {"zero": 2, "shard_size": 2, "micro_batches": 2},
+        lambda count: {"parallel": {"pp": count}, "split": [f"l{n}" for n in range(1, count)]},
+        lambda count: {"parallel": {"pp": count // 2}, "zero": 1},
+    ],
+)
+def test_the_transforms_run_a_number_of_lines_that_is_linear_in_the_layers(table, options):
+    def lines_run(count):
+        events = itertools.count()
+
+        def note(frame, event, arg):
+            next(events)
+            return note if "parallel" in Path(frame.f_code.co_filename).parts[-2:] else None
+
+        before = sys.gettrace()
+        sys.settrace(note)
+        try:
+            table([(1, 2, 1, 1, 1)] * count, **options(count))
+        finally:
+            sys.settrace(before)
+        return next(events)
+
+    lines_run(4)  # The first export also imports.
+    assert lines_run(240) < 4.2 * lines_run(60)

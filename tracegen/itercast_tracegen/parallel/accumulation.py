@@ -28,10 +28,7 @@ def accumulate_gradients(draft: Draft) -> None:
                 edited.append(addition)
             edited.append(node)
         draft.backward[chunk] = edited
-    draft.updates = [
-        replace(node, reads=tuple(totals.get(tensor, tensor) for tensor in node.reads))
-        for node in draft.updates
-    ]
+    draft.redirect_updates(totals)
 
 
 def _addition(draft: Draft, reduction: Collective, update: Compute | None) -> Compute:

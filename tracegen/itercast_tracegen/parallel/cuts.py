@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from itercast_schemas.errors import ConfigError, unknown_name
 from itercast_schemas.nodes import Compute, Node, TensorRole
 from itercast_tracegen.parallel.passes import Passes
-from itercast_tracegen.parallel.units import block_of, is_within, unit_starts
+from itercast_tracegen.parallel.units import block_of, unit_starts
 
 # An export knows no accelerator. These are round figures for a recent one; only ratios matter.
 _BYTES_PER_S = 2e12
@@ -36,9 +36,13 @@ def balanced_cuts(passes: Passes, parts: int) -> list[int]:
 def named_cuts(passes: Passes, names: Sequence[str]) -> list[int]:
     layers = [node.layer for node in passes.forward]
     allowed = _allowed_places(passes)
+    first_place: dict[str, int] = {}
+    for at, layer in enumerate(layers):
+        for module in accumulate(layer.split("."), "{}.{}".format):
+            first_place.setdefault(module, at)
     cuts = []
     for name in names:
-        place = next((place for place, layer in enumerate(layers) if is_within(layer, name)), None)
+        place = first_place.get(name)
         if place is None:
             known = dict.fromkeys(block_of(layer) for layer in layers if layer)
             raise ConfigError(f"--split: {unknown_name('layer', name, known)}")

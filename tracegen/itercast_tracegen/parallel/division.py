@@ -27,9 +27,29 @@ class Division:
         self.sent_backward = self._crossing(backward, skip=shares)
         self.backward = self._with_reductions(self._by_part(backward))
         self.forward = self._with_constants(self._by_part(forward))
+        self.held: list[list[int]] = [[] for _ in range(stages)]
+        """The parameters of each stage."""
+        for parameter in self.users:
+            for stage in self.stages_of(parameter):
+                self.held[stage].append(parameter)
+        self.updates = self._updates_by_stage()
 
     def stages_of(self, parameter: int) -> list[int]:
         return sorted({part % self.stages for part in self.users[parameter]})
+
+    def _updates_by_stage(self) -> list[list[Node]]:
+        """An update runs wherever its weight is held, or else where its layer runs."""
+        stages_of_layer: dict[str, set[int]] = defaultdict(set)
+        for part, nodes in enumerate(self.forward):
+            for node in nodes:
+                stages_of_layer[node.layer].add(part % self.stages)
+        updates: list[list[Node]] = [[] for _ in range(self.stages)]
+        for node in self.passes.updates:
+            parameters = self.passes.with_role(node.writes, TensorRole.PARAMETER)
+            holders = {stage for each in parameters for stage in self.stages_of(each)}
+            for stage in holders or stages_of_layer[node.layer]:
+                updates[stage].append(node)
+        return updates
 
     def _by_part(self, placed: Iterable[tuple[int, Node]]) -> list[list[Node]]:
         nodes: list[list[Node]] = [[] for _ in range(self.parts)]
@@ -118,12 +138,18 @@ class Division:
         """Each part repeats the earlier nodes that make the constants which it uses."""
         passes = self.passes
         constants = set(passes.with_role(passes.constants, TensorRole.ACTIVATION))
-        makers = [node for node in passes.forward if not constants.isdisjoint(node.writes)]
+        makers: dict[int, list[int]] = defaultdict(list)
+        for place, node in enumerate(passes.forward):
+            for tensor in constants.intersection(node.writes):
+                makers[tensor].append(place)
         for part, nodes in enumerate(forward):
-            needed = {tensor for node in nodes + self.backward[part] for tensor in node.reads}
             start = passes.place_of[nodes[0].id]
-            for node in reversed(makers):
-                if passes.place_of[node.id] < start and needed & constants & set(node.writes):
-                    nodes.insert(0, node)
-                    needed.update(node.reads)
+            needed = [(t, start) for node in nodes + self.backward[part] for t in node.reads]
+            repeated: set[int] = set()
+            for tensor, reader in needed:
+                for place in makers.get(tensor, ()):
+                    if place < reader and place not in repeated:
+                        repeated.add(place)
+                        needed += ((each, place) for each in passes.forward[place].reads)
+            nodes[:0] = (passes.forward[place] for place in sorted(repeated))
         return forward

@@ -1,7 +1,7 @@
 """One rank's graph while the transforms edit it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import count
 from typing import Any
 
@@ -38,6 +38,13 @@ class Draft:
 
     def link(self, first: int, then: int) -> None:
         self._extra_deps[then].append(first)
+
+    def redirect_updates(self, instead: Mapping[int, int]) -> None:
+        """Has the optimizer read other tensors in place of some gradients."""
+        self.updates = [
+            replace(node, reads=tuple(instead.get(tensor, tensor) for tensor in node.reads))
+            for node in self.updates
+        ]
 
     def reductions(self) -> dict[int, list[Collective]]:
         """The gradient collectives of each parameter tensor, in order."""

@@ -10,7 +10,7 @@ from itercast_schemas.layout import (
     PIPELINE_PARALLEL,
     TENSOR_PARALLEL,
 )
-from itercast_schemas.limits import MAX_MICRO_BATCHES, MAX_RANKS
+from itercast_schemas.limits import MAX_MICRO_BATCHES, MAX_RANKS, MAX_TASKS
 
 DEFAULT_PLACEMENT = (TENSOR_PARALLEL, EXPERT_PARALLEL, DATA_PARALLEL, PIPELINE_PARALLEL)
 
@@ -49,6 +49,16 @@ class ParallelPlan:
         for is_wrong, message in self._conflicts():
             if is_wrong:
                 raise ConfigError(message)
+        self.check_steps(self.micro_batches or 1)
+
+    def check_steps(self, micro_batches: int) -> None:
+        """Before the schedules are listed. Each of their steps is a task at least."""
+        steps = 2 * self.stages * self.chunks * micro_batches
+        if steps > MAX_TASKS:
+            raise ConfigError(
+                f"{self.stages:,} stages with {micro_batches:,} micro-batches would run {steps:,} "
+                f"passes, over the limit of {MAX_TASKS:,} tasks. Use fewer of either."
+            )
 
     @property
     def stages(self) -> int:

@@ -47,8 +47,7 @@ class _StageBuilder:
         self._tensors: dict[tuple[int, int | None], int] = {}
         self._nodes: dict[int, int] = {}
         self._part = 0
-        self._layers: set[str] = set()
-        self._held = [tensor for tensor in division.users if stage in division.stages_of(tensor)]
+        self._held = division.held[stage]
         for tensor in self._held:
             self._tensor(tensor)
 
@@ -57,7 +56,6 @@ class _StageBuilder:
         forward, backward = division.forward[part], division.backward[part]
         self._part = part
         self._nodes = {node.id: self._draft.new_id() for node in forward + backward}
-        self._layers.update(node.layer for node in forward)
         arriving = [
             *division.sent_forward[part - 1 : part],
             *division.sent_backward[part : part + 1],
@@ -68,12 +66,9 @@ class _StageBuilder:
         self._draft.backward[chunk] = self._segment(backward, present, Phase.BACKWARD)
 
     def finish(self) -> Stage:
-        held = set(self._held)
-        for node in self._passes.updates:
-            parameters = self._passes.with_role(node.writes, TensorRole.PARAMETER)
-            if held.intersection(parameters) if parameters else node.layer in self._layers:
-                self._nodes = {node.id: self._draft.new_id()}
-                self._draft.updates.append(self._copy(node, present=set()))
+        for node in self._division.updates[self._stage]:
+            self._nodes = {node.id: self._draft.new_id()}
+            self._draft.updates.append(self._copy(node, present=set()))
         holders = {self._tensor(each): tuple(self._division.stages_of(each)) for each in self._held}
         return Stage(self._draft, {tensor: on for tensor, on in holders.items() if len(on) > 1})
 
@@ -122,7 +117,8 @@ class _StageBuilder:
                     self._draft.link(arrival[-1].id, node.id)
             nodes[:0] = arrival
         if leaving := self._crossing(cut_out, phase):
-            deps = {node.id for node in nodes if not set(leaving).isdisjoint(node.writes)}
+            sent = set(leaving)
+            deps = {node.id for node in nodes if not sent.isdisjoint(node.writes)}
             deps.update(() if last_compute is None else (last_compute,))
             message = self._message(cut_out, phase, step)
             nodes.append(Send(**message, reads=leaving, deps=tuple(deps)))

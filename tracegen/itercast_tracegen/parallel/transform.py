@@ -7,7 +7,8 @@ from itercast_schemas.layout import DATA_PARALLEL, Group
 from itercast_schemas.limits import MAX_MICRO_BATCHES
 from itercast_schemas.nodes import Collective, Compute
 from itercast_schemas.schedules import scheduled_for, with_schedules
-from itercast_schemas.trace import Batching, Graph, Trace
+from itercast_schemas.trace import Batching, Graph, Provenance, Trace
+from itercast_tracegen.importers.layer_table import unsized_rows
 from itercast_tracegen.parallel.accumulation import accumulate_gradients
 from itercast_tracegen.parallel.arranging import arranged, shardings
 from itercast_tracegen.parallel.cuts import balanced_cuts, named_cuts
@@ -41,7 +42,7 @@ def parallelize(trace: Trace, plan: ParallelPlan) -> Trace:
     graphs: list[Graph] = []
     tie_groups: dict[Group, None] = {}
     for graph in trace.graphs:
-        division = _divide(graph, plan)
+        division = _divide(graph, plan, trace.provenance)
         for stage in range(plan.stages):
             draft, tied = build_stage(division, stage, plan.senders)
             if plan.accumulates:
@@ -63,12 +64,20 @@ def parallelize(trace: Trace, plan: ParallelPlan) -> Trace:
     return scheduled_for(trace, layout.fixed_ranks)
 
 
-def _divide(graph: Graph, plan: ParallelPlan) -> Division:
+def _divide(graph: Graph, plan: ParallelPlan, provenance: Provenance) -> Division:
     passes = Passes(graph)
     parts = plan.stages * plan.chunks
     if parts == 1:
         return Division(passes, [], 1)
     cuts = named_cuts(passes, plan.split) if plan.split else balanced_cuts(passes, parts)
+    # A layer table has one forward node for each row.
+    unsized = unsized_rows(provenance, len(passes.forward))
+    if layers := [passes.forward[cut - 1].layer for cut in cuts if cut - 1 in unsized]:
+        raise ConfigError(
+            f"the pipeline sends the output of {layers[0]!r} to the next stage, and the table does "
+            "not say how large that is. Give it in a column activation_bytes, or write 0 there "
+            "for messages that cost nothing."
+        )
     return Division(passes, cuts, plan.stages)
 
 
@@ -88,6 +97,7 @@ def _batching(trace: Trace, plan: ParallelPlan, global_batch: int) -> Batching:
             f"--global-batch {global_batch} could give one rank more than {MAX_MICRO_BATCHES:,} "
             "micro-batches. Raise --batch, or fix the number of ranks with --world-size."
         )
+    plan.check_steps(count // replicas)
     return Batching(micro_batches=count, pipeline=plan.schedule, chunks=plan.chunks)
 
 

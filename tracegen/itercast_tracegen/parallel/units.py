@@ -30,10 +30,6 @@ def unit_starts(forward: Sequence[Node], level: int) -> list[int]:
     return starts or [0]
 
 
-def is_within(layer: str, module: str) -> bool:
-    return layer == module or layer.startswith(module + ".")
-
-
 def _is_row(node: Node) -> bool:
     return isinstance(node, Compute) and node.cost.kind is OperatorKind.OPAQUE
 

@@ -29,8 +29,10 @@ def shard(draft: Draft, level: int, groups: Mapping[str, Sharding], default: Sha
         for parameter, node in reductions.items()
         if node.group in groups and node.kind is CollectiveKind.ALL_REDUCE
     }
+    shard_of: dict[int, int] = {}
     for chunk, nodes in enumerate(draft.backward):
-        draft.backward[chunk] = _scatter_gradients(draft, nodes, level, sharded)
+        draft.backward[chunk] = _scatter_gradients(draft, nodes, level, sharded, shard_of)
+    draft.redirect_updates(shard_of)
     group_of = {parameter: sharding.shards for parameter, sharding in sharded.items()}
     _shard_updates(draft, group_of)
     if level < 3:
@@ -45,8 +47,13 @@ def shard(draft: Draft, level: int, groups: Mapping[str, Sharding], default: Sha
 
 
 def _scatter_gradients(
-    draft: Draft, nodes: list[Node], level: int, sharded: Mapping[int, Sharding]
+    draft: Draft,
+    nodes: list[Node],
+    level: int,
+    sharded: Mapping[int, Sharding],
+    shard_of: dict[int, int],
 ) -> list[Node]:
+    """Adds to `shard_of` the tensor that stays of each gradient that is freed."""
     edited: list[Node] = []
     for node in nodes:
         parameter = parameter_of(node)
@@ -58,6 +65,7 @@ def _scatter_gradients(
         scatter = replace(node, kind=CollectiveKind.REDUCE_SCATTER, group=shards)
         if level > 1:
             scatter = _keeping_a_shard(draft, replace(scatter, once_per_step=False), edited)
+            shard_of[scatter.reads[0]] = scatter.writes[0]
         edited.append(scatter)
         if replicas:
             shard_only = replace(node, group=replicas, divided_by=shards, once_per_step=True)
@@ -75,12 +83,6 @@ def _keeping_a_shard(draft: Draft, scatter: Collective, before: list[Node]) -> C
         whole = addition.reads[0]
     else:
         whole, kept = kept, draft.add_tensor(draft.tensors[kept])
-        draft.updates = [
-            replace(node, reads=tuple(kept if t == whole else t for t in node.reads))
-            if whole in node.reads
-            else node
-            for node in draft.updates
-        ]
     draft.amend_tensor(whole, role=TensorRole.ACTIVATION)
     draft.amend_tensor(kept, divided_by=scatter.group)
     return replace(scatter, reads=(whole,), writes=(kept,))
