@@ -10,7 +10,7 @@ from itercast_schemas.nodes import Collective, Compute, Node
 from itercast_schemas.trace import Graph, Lane, Provenance, Trace
 
 # The names that itercast itself gives to axes and groups.
-_OUR_NAMES = re.compile(r"(tp|ep|dp|pp|shard|world|expert|local|replicas|tied|\d+|-)*")
+_OUR_NAMES = re.compile(r"(?:tp|ep|dp|pp|shard|world|expert|local|replicas|tied|[\d-])*+")
 
 
 def anonymized(trace: Trace) -> Trace:

@@ -33,7 +33,7 @@ _FLOPS_PER_UNIT = {
     for prefix, factor in _DECIMAL.items()
     for unit in ("FLOP/s", "FLOPS", "FLOPs", "Flop/s", "flop/s", "flops")
 }
-_QUANTITY = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)\s*([^\d\s.,].*)?")
+_QUANTITY = re.compile(r"([-+]?(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d{1,3})?)\s*+([^\d\s.,].*)?")
 
 
 def parse_bytes(value: object) -> int:

@@ -11,7 +11,7 @@ from itercast_schemas.errors import TraceError
 from itercast_tracegen.importers.chakra.streams import opened_records
 
 _TEXT_WORKLOAD = re.compile(r"\s*(MICRO|DATA|MODEL|HYBRID_\w+)\s")
-_FIRST_CONVERTED_LAYER = re.compile(rb"COMP_NODE_[^\x00-\x1f]+_FWD\x18\x04")
+_FIRST_CONVERTED_LAYER = re.compile(rb"COMP_NODE_[^\x00-\x1f]{1,256}_FWD\x18\x04")
 OLD_SCHEMA = (
     "written in Chakra's old proto2 schema (0.0.3 or earlier, 2023), which numbers its types "
     "differently. Generate or convert it again with Chakra 0.0.4 or later."

@@ -19,7 +19,7 @@ _EXAMPLE = 'such as {"1": [0, 4], "2": [1, 5]}'
 _STRING = r'("(?:[^"\\\n]|\\.)*+"?)'
 _COMMENT = re.compile(_STRING + r"|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _LAST_COMMA = re.compile(_STRING + r"|,(?=\s*+[\]}])")
-_LOOKS_LIKE_GROUPS = re.compile(r'\W*\{\s*"[^"]*"\s*:\s*\[\s*[0-9]+\s*[,\]]')
+_LOOKS_LIKE_GROUPS = re.compile(r'[^\w{]*+\{\s*"[^"]*"\s*:\s*\[\s*[0-9]+\s*[,\]]')
 # The end of a `record_param_comms` call: group, rank, name, two splits, first rank, stride, size.
 _CALL = re.compile(
     r"\['(\w+)', '[^']*'\], \d+, '\w+', \[[^\[\]]*\], \[[^\[\]]*\], "
