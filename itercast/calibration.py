@@ -21,6 +21,10 @@ from itercast_simulator.system.writing import system_yaml, written_value
 # Other collectives run on other code in NCCL, with rates of their own.
 _FITTED_KINDS = ("all-reduce", "all-gather", "reduce-scatter")
 _POOR_FIT = 0.15
+_TWO_NODES_ONLY = (
+    "All-reduces on two nodes do not tell a ring on {0} from a tree at half its efficiency, which "
+    "would be twice as slow on more nodes. A log of an all-gather, or of more nodes, would."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,7 +148,11 @@ def calibrate(
     undetermined = [f.path(base) for f in fitting.figures_of(base) if f not in fit.uncertainty]
     # nccl-tests runs one collective at a time.
     undetermined += (f"dimensions.{each.name}.contention" for each in base.dimensions)
-    description = f"{base.name}, fitted to {counted(len(used), 'run')} of nccl-tests"
+    for index, dimension in enumerate(base.dimensions):
+        crossing = [series for series in used if index in series.span.dimensions]
+        if crossing and all(fitting.two_node_dimension(series) == index for series in crossing):
+            warnings.append(_TWO_NODES_ONLY.format(dimension.name))
+    description = f"{base.name}, calibrated on {counted(len(used), 'run')} of nccl-tests"
     return Calibration(
         system=replace(fit.system, scheduler="nccl", description=description, warnings=()),
         fitted=fitted,

@@ -18,6 +18,8 @@ from itercast_simulator.system.writing import written_value
 from validation import collectives, gemms, megatron
 
 GPUS = ("a100", "h100")
+# The A100 logs' cluster reaches two thirds of what NVIDIA gives for a DGX, so these stay out.
+_OF_ONE_CLUSTER = ("dgx-a100 dimensions.ib.efficiency", "dgx-a100 dimensions.ib.two_node_gain")
 # Least, first guess and most.
 _KERNEL_FIGURES = {
     "matrix_efficiency": (0.1, 0.85, 1),
@@ -40,7 +42,8 @@ def fit_network(folder: Path) -> None:
             base, [s for s in measured if s.kind in collectives.REDUCING_AND_GATHERING]
         )
         for figure in fit.uncertainty:
-            print(f"dgx-{gpu} {figure.path(base)}: {figure.value(fit.system):.3g}")
+            if f"dgx-{gpu} {figure.path(base)}" not in _OF_ONE_CLUSTER:
+                print(f"dgx-{gpu} {figure.path(base)}: {figure.value(fit.system):.3g}")
 
 
 def fit_kernels(folder: Path) -> None:

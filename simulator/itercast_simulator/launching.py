@@ -106,7 +106,9 @@ class Launcher:
         size_bytes = bundle.size_bytes if size_bytes is None else size_bytes
         group = first.communicator.number if first.communicator else None
         schedule: Any = bundle.schedule
-        if schedule is None and kind and streams == 1 and group in self._undisturbed:
+        if schedule is None and kind and schedules.may_vary(kind, size_bytes, first.span):
+            schedule = partial(schedules.afresh, kind, size_bytes, first.span)
+        elif schedule is None and kind and streams == 1 and group in self._undisturbed:
             conditions["lone_s"] = schedules.lone_time_s(kind, size_bytes, first.span)
         elif schedule is None and kind and schedules.sees_in_flight:
             schedule = partial(schedules.with_backlog, kind, size_bytes, first.span)

@@ -1,4 +1,4 @@
-"""Asks a scheduler for each distinct collective once, and checks what it answers."""
+"""Asks a scheduler for the schedules of collectives, and checks what it answers."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -9,8 +9,9 @@ from itercast_schemas.errors import ConfigError
 from itercast_schemas.nodes import CollectiveKind
 from itercast_simulator.engine.lone import lone_time_s
 from itercast_simulator.network.bounds import bound_s_per_byte
+from itercast_simulator.network.conservation import sent_and_due_bytes
 from itercast_simulator.network.span import Span
-from itercast_simulator.network.stages import Schedule, message_schedule, sent_bytes
+from itercast_simulator.network.stages import Schedule, message_schedule
 from itercast_simulator.schedulers import SCHEDULERS
 from itercast_simulator.schedulers.request import MIN_CHUNK_BYTES, Request
 from itercast_simulator.system.model import System
@@ -37,6 +38,15 @@ class Schedules:
     def timer(self, kind: CollectiveKind | None, span: Span) -> Callable[[int], float]:
         """The time of a lone collective, by its size."""
         return lambda size_bytes: self.lone_time_s(kind, size_bytes, span)
+
+    def may_vary(self, kind: CollectiveKind, size_bytes: int, span: Span) -> bool:
+        """Whether equal collectives can get different answers, so that each must be asked for."""
+        return SCHEDULERS[self._name].may_vary and self.request(kind, size_bytes, span).has_choice
+
+    def afresh(
+        self, kind: CollectiveKind, size_bytes: int, span: Span, _backlog_bytes: list[float]
+    ) -> Schedule:
+        return self._plan(kind, size_bytes, span)
 
     def with_backlog(
         self, kind: CollectiveKind, size_bytes: int, span: Span, backlog_bytes: list[float]
@@ -101,21 +111,14 @@ class Schedules:
         return lone_time_s(self.of(kind, size_bytes, span), self._system)
 
     def _check(self, request: Request, schedule: Schedule) -> None:
-        """Every order of the dimensions sends the same total, so that total proves a plan whole."""
-        span, chunks = request.span, schedule.chunks
-        if schedule.is_flat:
-            return
-        share = sum(sent_bytes(Schedule((request.chunk(1.0, span.dimensions),)), len(span.sizes)))
-        covered_bytes = math.fsum(chunk.size_bytes for chunk in chunks)
-        sent = math.fsum(sent_bytes(schedule, len(request.dimensions)))
+        kind, size_bytes = request.kind, request.size_bytes
+        covered_bytes = math.fsum(chunk.size_bytes for chunk in schedule.chunks)
+        sent, due = sent_and_due_bytes(schedule, kind, size_bytes, request.span, request.dimensions)
         if not (
-            chunks
-            and math.isclose(covered_bytes, request.size_bytes)
-            and math.isclose(sent, share * request.size_bytes)
+            schedule.chunks and math.isclose(covered_bytes, size_bytes) and math.isclose(sent, due)
         ):
             raise ConfigError(
-                f"the scheduler {self._name!r} does not send every byte once: for a "
-                f"{request.kind} of {request.size_bytes:,} bytes, its chunks cover "
-                f"{covered_bytes:,.0f} and send {sent:,.0f}, where "
-                f"{share * request.size_bytes:,.0f} are due."
+                f"the scheduler {self._name!r} does not send every byte once: for a {kind} of "
+                f"{size_bytes:,} bytes, its chunks cover {covered_bytes:,.0f} and send "
+                f"{sent:,.0f}, where {due:,.0f} are due."
             )

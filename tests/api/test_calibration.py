@@ -34,8 +34,27 @@ def test_the_fit_finds_the_link_and_predicts_a_size_that_it_never_saw(saved, tmp
 def test_a_second_node_determines_the_network(saved):
     # A node's four ports of 10 GB/s at 0.5 carry the ring at 20 GB/s.
     logs = [saved(LOG), saved(all_reduce_log(8, gb_per_s=20), "two.txt")]
-    fitted = itercast.calibrate(logs, BASE).fitted
-    assert fitted["dimensions.d1.efficiency"] == pytest.approx(0.5, rel=0.02)
+    calibration = itercast.calibrate(logs, BASE)
+    assert calibration.fitted["dimensions.d1.efficiency"] == pytest.approx(0.5, rel=0.02)
+    assert calibration.fitted["dimensions.d0.efficiency"] == pytest.approx(0.8, rel=0.02)
+    assert "do not tell a ring on d1 from a tree" in calibration.warnings[0]
+
+
+@pytest.mark.parametrize(("gb_per_s", "gain"), [(20, 1), (35, 2)])
+def test_more_nodes_tell_whether_two_gain_from_the_tree(saved, gb_per_s, gain):
+    # The ports carry 20 GB/s. A tree on two nodes shows as 2 x 7/8 of that in bus bandwidth.
+    texts = [LOG, all_reduce_log(8, gb_per_s=gb_per_s), all_reduce_log(16, gb_per_s=20)]
+    calibration = itercast.calibrate([saved(t, f"{n}.txt") for n, t in enumerate(texts)], BASE)
+    network = calibration.system.dimensions[1]
+    assert (network.efficiency, network.two_node_gain) == pytest.approx((0.5, gain), rel=0.04)
+    assert (calibration.mean_error < 0.05, calibration.warnings) == (True, [])
+
+
+def test_a_system_that_was_calibrated_without_the_two_node_gain_keeps_its_times():
+    stored = system(dimension(4, 100), dimension(2), scheduler="nccl")
+    stored["description"] = "dgx-a100, fitted to 3 runs of nccl-tests"
+    time_s = itercast.collective("all-reduce", "80 MB", stored).time_s
+    assert time_s == pytest.approx(2 * 7 / 8 * 0.080 / 4)
 
 
 @pytest.mark.parametrize(

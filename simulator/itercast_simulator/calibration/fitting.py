@@ -26,6 +26,7 @@ _NOISE = 0.05
 _MOST_UNCERTAINTY = math.log(2)
 # The misfit that one row adds by being off by that noise.
 _UNNOTICED_MISFIT = _NOISE**2 / 2
+_CLEARLY_BETTER = 0.5
 # NCCL uses its low-latency protocol up to about here.
 _SMALL_BYTES = 2**20
 # The model picks among algorithms, so it has local minima. These scale the starting latencies.
@@ -39,6 +40,7 @@ _RANGES = {
     "small_latency": (1e-9, 1e-6, 1.0),
     "in_switch_efficiency": (1e-2, 0.85, 1.0),
     "copy_out": (1e-3, 0.3, 1.0),
+    "two_node_gain": (1.0, 1.5, 2.0),
 }
 
 
@@ -89,11 +91,38 @@ def figures_of(system: System) -> list[Figure]:
     for index, dimension in enumerate(system.dimensions):
         figures += (Figure(key, index) for key in ("efficiency", "latency", "small_latency"))
         figures += [Figure("in_switch_efficiency", index)] * dimension.in_switch_reduction
+        figures += [Figure("two_node_gain", index)] * (index > 0)
     return figures
 
 
-def fit(system: System, measured: Sequence[Series], held: Collection[Figure] = ()) -> Fit:
-    """Figures that are `held`, or that the series do not determine, keep their values."""
+def fit(system: System, measured: Sequence[Series]) -> Fit:
+    """Figures that the series do not determine keep their values.
+
+    On two nodes, a ring takes as long as a tree on a network of half the efficiency. The tree is
+    believed only where it fits clearly better.
+    """
+    gains = [each for each in figures_of(system) if each.key == "two_node_gain"]
+    shown = {Figure("two_node_gain", i) for i in map(two_node_dimension, measured) if i}
+    without_gain = system
+    for gain in shown:
+        without_gain = gain.set_in(without_gain, 1.0)
+    ring = _fit(without_gain, measured, held=gains)
+    if not shown:
+        return ring
+    tree = _fit(system, measured, held=[each for each in gains if each not in shown])
+    if tree.misfit < _CLEARLY_BETTER * ring.misfit - _UNNOTICED_MISFIT:
+        return tree
+    return ring._replace(uncertainty=ring.uncertainty | dict.fromkeys(shown, 0.0))
+
+
+def two_node_dimension(series: Series) -> int | None:
+    """Where an all-reduce joins exactly two nodes, or two larger units."""
+    outermost = series.span.dimensions[-1]
+    is_pair = series.kind == "all-reduce" and series.span.sizes[outermost] == 2
+    return outermost if is_pair and outermost else None
+
+
+def _fit(system: System, measured: Sequence[Series], held: Collection[Figure]) -> Fit:
     crossed = {index for series in measured for index in series.span.dimensions}
     figures = [each for each in figures_of(system) if each.dimension in (None, *crossed)]
     figures = [each for each in figures if each not in held]
@@ -116,7 +145,7 @@ def fit(system: System, measured: Sequence[Series], held: Collection[Figure] = (
         if "latency" in figure.key and (figure.value(best.system) or 0) < _LEAST_STEP_S
     ]
     if vanished and len(vanished) < len(figures):
-        return fit(system, measured, (*held, *vanished))
+        return _fit(system, measured, (*held, *vanished))
     return best
 
 

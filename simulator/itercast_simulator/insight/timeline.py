@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from itercast_schemas.trace import Trace
 from itercast_simulator.engine.loop import run
 from itercast_simulator.engine.tasks import NO_LANE, Operation, Sending, TaskGraph
@@ -105,7 +107,11 @@ class _Drawer:
         self._sendings: dict[int, list[Sending]] = defaultdict(list)
         if any(each.lone_s is None for each in outcome.operations):
             log: list[Sending] = []
-            run(outcome.tasks, outcome.operations, replayed.system, replayed.policy.streams, log)
+            # A user's scheduler might answer differently if it were asked again.
+            operations = outcome.operations.copy()
+            for number, schedule in outcome.run.late_schedules.items():
+                operations[number] = replace(operations[number], schedule=schedule)
+            run(outcome.tasks, operations, replayed.system, replayed.policy.streams, log)
             for each in log:
                 self._sendings[each.operation].append(each)
 

@@ -1,15 +1,29 @@
 """The shape that a set of ranks has on a system's grid."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 from msgspec import Struct
+
+
+class Crossing(Struct, frozen=True, order=True):
+    """How a group crosses one dimension, which joins units: ranks, or nodes of ranks, and so on."""
+
+    ports: int
+    """The group's ranks in its poorest unit. They share what leaves the unit."""
+    joined: int
+    """How many of the group's units the dimension joins, where it joins the fewest."""
+    hops: int
+    """How many steps of a path through all the group's ranks lie in this dimension."""
 
 
 class Span(Struct, frozen=True, order=True):
     sizes: tuple[int, ...]
     """How many positions of each system dimension the ranks occupy."""
     ranks: int
+    uneven: tuple[Crossing, ...] = ()
+    """For ranks that are no sub-grid, the crossing of each system dimension."""
 
     @property
     def dimensions(self) -> tuple[int, ...]:
@@ -18,13 +32,31 @@ class Span(Struct, frozen=True, order=True):
 
     @property
     def is_grid(self) -> bool:
-        return math.prod(self.sizes) == self.ranks
+        return not self.uneven
+
+    def crossing(self, index: int) -> Crossing:
+        if self.uneven:
+            return self.uneven[index]
+        ports, size = math.prod(self.sizes[:index]), self.sizes[index]
+        return Crossing(ports, size, self.ranks // (ports * size) * (size - 1))
 
 
 def span_of(ranks: Collection[int], system_sizes: Sequence[int]) -> Span:
-    sizes = []
-    stride = 1
-    for size in system_sizes:
-        sizes.append(len({rank // stride % size for rank in ranks}))
-        stride *= size
-    return Span(tuple(sizes), len(ranks))
+    strides = [math.prod(system_sizes[:index]) for index in range(len(system_sizes))]
+    levels = list(zip(strides, system_sizes, strict=True))
+    sizes = tuple(len({rank // stride % size for rank in ranks}) for stride, size in levels)
+    if math.prod(sizes) == len(ranks):
+        return Span(sizes, len(ranks))
+    return Span(sizes, len(ranks), tuple(_crossing(ranks, *level) for level in levels))
+
+
+def _crossing(ranks: Collection[int], stride: int, size: int) -> Crossing:
+    ranks_in = Counter(rank // stride for rank in ranks)
+    units_in = Counter(unit // size for unit in ranks_in)
+    # A unit with no neighbour here only changes its position, on its way further out.
+    crossing = [unit for unit in ranks_in if units_in[unit // size] > 1] or list(ranks_in)
+    return Crossing(
+        ports=min(ranks_in[unit] for unit in crossing),
+        joined=max(2, min(units_in[unit // size] for unit in crossing)),
+        hops=len(ranks_in) - len(units_in),
+    )

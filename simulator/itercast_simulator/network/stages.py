@@ -1,11 +1,14 @@
 """The stages that a chunk of a collective passes through, and what each one sends."""
 
 from collections.abc import Sequence
+from enum import StrEnum
 from itertools import groupby
 from typing import NamedTuple
 
 from itercast_schemas.nodes import CollectiveKind
 from itercast_schemas.plan import Queue
+from itercast_simulator.network.links import group_rate_bytes_per_s, link_share
+from itercast_simulator.network.sharing import rate_bytes_per_s
 from itercast_simulator.network.span import Span
 from itercast_simulator.system.model import DEFAULT_ALGORITHM, Dimension
 
@@ -14,6 +17,15 @@ GATHERING = (CollectiveKind.ALL_GATHER, CollectiveKind.GATHER)
 BOTH_HALVES = (CollectiveKind.ALL_REDUCE, CollectiveKind.BARRIER)
 # The kinds whose traffic on each dimension depends on the order of the dimensions.
 REORDERABLE = SCATTERING + GATHERING + BOTH_HALVES
+
+
+class FlatAlgorithm(StrEnum):
+    """NCCL's ways to use all dimensions at once."""
+
+    RING = "ring"
+    TREE = "tree"
+    IN_SWITCH = "in-switch"
+    DIRECT = "direct"
 
 
 class Stage(NamedTuple):
@@ -37,6 +49,7 @@ class Chunk(NamedTuple):
 class Schedule(NamedTuple):
     chunks: tuple[Chunk, ...]
     queue: Queue = Queue.FIFO
+    algorithm: FlatAlgorithm | None = None
 
     @property
     def stage_count(self) -> int:
@@ -75,7 +88,7 @@ def route(
         for index in order:
             # One division by an exact product, so that equal stages compare equal in a queue.
             stage_bytes = size_bytes / (1 if kind is CollectiveKind.ALL_TO_ALL else inner_ranks)
-            stages.append(_stage(kind, stage_bytes, span.sizes[index], index, dimensions[index]))
+            stages.append(_stage(kind, stage_bytes, span, dimensions, index))
             inner_ranks *= span.sizes[index]
     if kind in GATHERING:
         stages.reverse()
@@ -88,7 +101,7 @@ def message_schedule(size_bytes: float, span: Span, dimensions: Sequence[Dimensi
     """A point-to-point message takes one step in each dimension in which its ends differ."""
     crossed = span.dimensions
     latency_s = sum(dimensions[index].latency_s for index in crossed)
-    stage = Stage(size_bytes, tuple((index, size_bytes) for index in crossed), latency_s)
+    stage = _wide_stage(size_bytes, dict.fromkeys(crossed, 1.0), latency_s, span, dimensions)
     return Schedule((Chunk(size_bytes, (stage,)),))
 
 
@@ -104,23 +117,47 @@ def sent_bytes(schedule: Schedule, dimension_count: int) -> list[float]:
 
 
 def _stage(
-    kind: CollectiveKind, size_bytes: float, ranks: int, index: int, dimension: Dimension
+    kind: CollectiveKind, size_bytes: float, span: Span, dimensions: Sequence[Dimension], index: int
 ) -> Stage:
+    ranks, dimension = span.sizes[index], dimensions[index]
     algorithm = dimension.algorithm or DEFAULT_ALGORITHM[dimension.topology]
     steps = {"ring": ranks - 1, "direct": 1, "halving-doubling": (ranks - 1).bit_length()}[
         algorithm
     ]
     share, steps = _share_and_steps(kind, ranks, steps, on_ring=dimension.topology == "ring")
-    return Stage(size_bytes, ((index, size_bytes * share),), steps * dimension.latency_s)
+    slowdown = 1 / link_share(span, dimensions, index)
+    return Stage(size_bytes, ((index, size_bytes * share),), steps * dimension.latency_s, slowdown)
 
 
 def _flat_ring_stage(
     kind: CollectiveKind, size_bytes: float, span: Span, dimensions: Sequence[Dimension]
 ) -> Stage:
-    """One ring through a group that is no sub-grid, charged to every dimension that it crosses."""
+    """Rings through a group that is no sub-grid, as many as its poorest unit has ports.
+
+    An all-to-all has no rings: each rank sends its own blocks to those outside its unit.
+    """
     share, steps = _share_and_steps(kind, span.ranks, span.ranks - 1, on_ring=False)
+    ports = {index: span.crossing(index).ports for index in span.dimensions}
+    if kind is CollectiveKind.ALL_TO_ALL:
+        shares = {index: 1 - count / span.ranks for index, count in ports.items()}
+    else:
+        shares = {index: share / count for index, count in ports.items()}
     latency_s = steps * max(dimensions[index].latency_s for index in span.dimensions)
-    return Stage(size_bytes, tuple((i, size_bytes * share) for i in span.dimensions), latency_s)
+    return _wide_stage(size_bytes, shares, latency_s, span, dimensions)
+
+
+def _wide_stage(
+    size_bytes: float,
+    shares: dict[int, float],
+    latency_s: float,
+    span: Span,
+    dimensions: Sequence[Dimension],
+) -> Stage:
+    """Sends these shares of its bytes into their dimensions, at the pace of the slowest."""
+    on_ports_s = max(share / rate_bytes_per_s(dimensions[i], 1) for i, share in shares.items())
+    on_links_s = max(s / group_rate_bytes_per_s(span, dimensions, i) for i, s in shares.items())
+    loads = tuple((index, size_bytes * share) for index, share in shares.items())
+    return Stage(size_bytes, loads, latency_s, on_links_s / on_ports_s)
 
 
 def _share_and_steps(

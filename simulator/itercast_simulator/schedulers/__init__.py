@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from itercast_simulator.network.stages import Schedule
 from itercast_simulator.schedulers.auto import auto
@@ -22,17 +23,20 @@ class Scheduler:
     """It is asked when a collective starts, and told what is in flight."""
     effort: int = 1
     """About how many schedules it simulates to choose one, for the budget of `--fusion auto`."""
+    may_vary: bool = True
+    """It may keep state, so it is asked for every collective as that starts."""
 
 
+_stateless = partial(Scheduler, may_vary=False)
 SCHEDULERS = {
-    "baseline": Scheduler(baseline, "Innermost dimension to outermost, and back"),
-    "themis": Scheduler(themis, "Least loaded dimension first; smallest stage first", True),
-    "themis-fifo": Scheduler(themis_fifo, "Themis with first-in, first-out queues", True),
-    "nccl": Scheduler(nccl, "A flat ring, a double binary tree or in-switch reduction, as NCCL"),
-    "balanced": Scheduler(
+    "baseline": _stateless(baseline, "Innermost dimension to outermost, and back"),
+    "themis": _stateless(themis, "Least loaded dimension first; smallest stage first", True),
+    "themis-fifo": _stateless(themis_fifo, "Themis with first-in, first-out queues", True),
+    "nccl": _stateless(nccl, "A flat ring, a double binary tree or in-switch reduction, as NCCL"),
+    "balanced": _stateless(
         balanced, "Orders and sizes from a linear program", sees_in_flight=True, effort=6
     ),
-    "auto": Scheduler(
+    "auto": _stateless(
         auto,
         "The best scheduler and chunk count for each collective",
         sees_in_flight=True,

@@ -7,7 +7,6 @@ its mix into chunks are simulated, beside Themis, and the fastest wins.
 from collections.abc import Iterator
 
 from itercast_schemas.plan import Queue
-from itercast_simulator.network.sharing import rate_bytes_per_s
 from itercast_simulator.network.stages import BOTH_HALVES, Schedule
 from itercast_simulator.schedulers.baseline import baseline
 from itercast_simulator.schedulers.mix import best_mix
@@ -33,7 +32,7 @@ def balanced_candidates(request: Request) -> Iterator[Schedule]:
     if not (request.has_choice and request.size_bytes):
         return
     yield themis(request)
-    rates = {i: rate_bytes_per_s(request.dimensions[i], 1) for i in request.span.dimensions}
+    rates = request.rates_bytes_per_s
     # With few chunks the stages barely overlap, and their sum counts.
     fastest_first = tuple(sorted(rates, key=rates.__getitem__, reverse=True))
     yield _arranged(request, {fastest_first: 1.0}, *_ARRANGEMENTS[0])

@@ -6,11 +6,19 @@ own cost model, in `src/graph/tuning.cc`.
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from itercast_schemas.nodes import CollectiveKind
 from itercast_simulator.network.sharing import rate_bytes_per_s
-from itercast_simulator.network.stages import BOTH_HALVES, REORDERABLE, Chunk, Schedule, Stage
+from itercast_simulator.network.stages import (
+    BOTH_HALVES,
+    REORDERABLE,
+    Chunk,
+    FlatAlgorithm,
+    Schedule,
+    Stage,
+)
 from itercast_simulator.schedulers.request import Request
 from itercast_simulator.system.model import Dimension
 
@@ -30,6 +38,9 @@ class _Level(NamedTuple):
     size: int
     inner_ranks: int
     """They stripe the data over their ports into this dimension."""
+    hops: int
+    rate_bytes_per_s: float
+    """On the links that the group has."""
     is_outermost: bool
 
 
@@ -45,57 +56,65 @@ class _Leg(NamedTuple):
 class _Candidate(NamedTuple):
     time_s: float
     stage: Stage
+    algorithm: FlatAlgorithm
 
 
 def nccl(request: Request) -> Schedule:
     count = request.chunks or 1
     size_bytes = request.size_bytes / count
-    if not request.span.is_grid or not request.span.dimensions:
-        return Schedule((request.chunk(size_bytes, request.span.dimensions),) * count)
+    span = request.span
+    if not span.dimensions or (request.kind is CollectiveKind.ALL_TO_ALL and not span.is_grid):
+        return Schedule((request.chunk(size_bytes, span.dimensions),) * count)
     best = min(_candidates(request, size_bytes), key=lambda each: each.time_s)
-    return Schedule((Chunk(size_bytes, (best.stage,)),) * count)
+    return Schedule((Chunk(size_bytes, (best.stage,)),) * count, algorithm=best.algorithm)
 
 
 def _candidates(request: Request, size_bytes: float) -> Iterator[_Candidate]:
     span, levels = request.span, []
-    for index in span.dimensions:
-        inner_ranks, is_outermost = math.prod(span.sizes[:index]), index == span.dimensions[-1]
-        levels.append(
-            _Level(index, request.dimensions[index], span.sizes[index], inner_ranks, is_outermost)
-        )
+    for index, rate in request.rates_bytes_per_s.items():
+        crossing, is_outermost = span.crossing(index), index == span.dimensions[-1]
+        shape = (crossing.joined, crossing.ports, crossing.hops)
+        levels.append(_Level(index, request.dimensions[index], *shape, rate, is_outermost))
+    candidate = partial(_candidate, size_bytes, levels)
     if request.kind is CollectiveKind.ALL_TO_ALL:
-        yield _candidate(size_bytes, levels, _all_to_all(request, levels))
+        yield candidate(FlatAlgorithm.DIRECT, _all_to_all(request, levels))
         return
     has_small_protocol = any(each.dimension.small_latency_s is not None for each in levels)
     has_nodes = len(request.dimensions) > 1
     for is_small in (False, True) if has_small_protocol else (False,):
         ring = [_ring(request.kind, span.ranks, level) for level in levels]
-        yield _candidate(size_bytes, levels, ring, is_small=is_small)
+        yield candidate(FlatAlgorithm.RING, ring, is_small=is_small)
         if request.kind in BOTH_HALVES:
             tree = [_tree(level, has_nodes) for level in levels]
-            yield _candidate(size_bytes, levels, tree, is_small=is_small, fills=True)
+            yield candidate(FlatAlgorithm.TREE, tree, is_small=is_small, fills=True)
     if request.kind in BOTH_HALVES and any(each.dimension.in_switch_reduction for each in levels):
         legs = [
             _in_switch(level) if level.dimension.in_switch_reduction else _tree(level, has_nodes)
             for level in levels
         ]
-        yield _candidate(size_bytes, levels, legs, fills=len(levels) > 1)
+        yield candidate(FlatAlgorithm.IN_SWITCH, legs, fills=len(levels) > 1)
 
 
 def _ring(kind: CollectiveKind, ranks: int, level: _Level) -> _Leg:
     """A ring goes no faster for leaving its node, though one rank in each then sends elsewhere."""
     laps = 2 if kind in BOTH_HALVES else 1
-    steps = laps * (ranks // level.inner_ranks) * (1 - 1 / level.size)
     if kind not in REORDERABLE:
-        return _Leg(1.0, 1.0, steps)
+        return _Leg(1.0, 1.0, level.hops)
     share = laps * (ranks - 1) / ranks
-    return _Leg(_own_part(share, level), share + level.dimension.copy_out / ranks, steps)
+    paced_share = share + level.dimension.copy_out / ranks
+    return _Leg(_own_part(share, level), paced_share, laps * level.hops)
 
 
 def _tree(level: _Level, has_nodes: bool) -> _Leg:
-    """A chain inside a node, and two trees between nodes, up and down again."""
+    """A chain inside a node, and two trees between nodes, up and down again.
+
+    Each tree takes half the data. Of two nodes, each is the root of one and the leaf of the other,
+    and so sends each half once. With more, some send three halves in one tree and one in the other.
+    """
     is_node = has_nodes and level.index_in_system == 0
     depth = level.size - 1 if is_node else (level.size - 1).bit_length()
+    if level.size == 2 and level.is_outermost and level.index_in_system > 0:
+        return _Leg(1.0, 2 / level.dimension.two_node_gain, 2 * depth)
     return _Leg(_own_part(2.0, level), 2.0, 2 * depth)
 
 
@@ -124,6 +143,7 @@ def _own_part(share: float, level: _Level) -> float:
 def _candidate(
     size_bytes: float,
     levels: list[_Level],
+    algorithm: FlatAlgorithm,
     legs: list[_Leg],
     *,
     is_small: bool = False,
@@ -132,17 +152,17 @@ def _candidate(
     loads, latency_s, wire_s, sending_s = [], 0.0, 0.0, 0.0
     for level, leg in zip(levels, legs, strict=True):
         dimension, stripe_bytes = level.dimension, size_bytes / level.inner_ranks
-        stripe_s = stripe_bytes / rate_bytes_per_s(dimension, 1)
         step_s, slowdown = dimension.latency_s, 1
         if is_small:
             step_s = step_s if dimension.small_latency_s is None else dimension.small_latency_s
             slowdown = _FLAG_SLOWDOWN if level.is_outermost else _FLAG_SLOWDOWN_ACROSS_NODES
         loads.append((level.index_in_system, leg.sent_share * stripe_bytes))
         latency_s += leg.steps * step_s
-        wire_s = max(wire_s, leg.sent_share * stripe_s)
+        wire_s = max(wire_s, leg.sent_share * stripe_bytes / rate_bytes_per_s(dimension, 1))
+        stripe_s = stripe_bytes / level.rate_bytes_per_s
         sending_s = max(sending_s, leg.paced_share * stripe_s * slowdown)
     if fills:
         # A tree is a pipeline. In its best number of slices it takes (√latency + √sending)².
         latency_s += 2 * math.sqrt(latency_s * sending_s)
     stage = Stage(size_bytes, tuple(loads), latency_s, sending_s / wire_s if wire_s else 1.0)
-    return _Candidate(sending_s + latency_s, stage)
+    return _Candidate(sending_s + latency_s, stage, algorithm)

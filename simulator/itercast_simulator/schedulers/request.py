@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from itercast_schemas.nodes import CollectiveKind
 from itercast_simulator.engine.lone import lone_time_s
+from itercast_simulator.network.links import group_rate_bytes_per_s
 from itercast_simulator.network.span import Span
 from itercast_simulator.network.stages import REORDERABLE, Chunk, Schedule, Stage, route
 from itercast_simulator.system.model import Dimension, System
@@ -40,6 +41,12 @@ class Request:
     def has_choice(self) -> bool:
         """Whether chunks can take different orders at all."""
         return self.kind in REORDERABLE and self.span.is_grid and len(self.span.dimensions) > 1
+
+    @property
+    def rates_bytes_per_s(self) -> dict[int, float]:
+        """What the group reaches alone, on each dimension that it crosses."""
+        span = self.span
+        return {i: group_rate_bytes_per_s(span, self.dimensions, i) for i in span.dimensions}
 
     def chunk(self, size_bytes: float, order: Sequence[int]) -> Chunk:
         """A chunk that reduce-scatters in `order`, which lists `span.dimensions`."""

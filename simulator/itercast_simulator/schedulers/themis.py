@@ -3,7 +3,6 @@
 from functools import cache, cmp_to_key
 
 from itercast_schemas.plan import Queue
-from itercast_simulator.network.sharing import rate_bytes_per_s
 from itercast_simulator.network.stages import Schedule
 from itercast_simulator.schedulers.baseline import baseline
 from itercast_simulator.schedulers.request import Request
@@ -29,8 +28,7 @@ def chunk_orders(request: Request) -> list[tuple[int, ...]]:
     natural, sizes = request.span.dimensions, request.span.sizes
     # Every term is proportional to the chunk's size, so loads are kept per byte of a chunk.
     sending_s = {
-        index: (1 - 1 / sizes[index]) / rate_bytes_per_s(request.dimensions[index], 1)
-        for index in natural
+        index: (1 - 1 / sizes[index]) / rate for index, rate in request.rates_bytes_per_s.items()
     }
     load_s = dict.fromkeys(natural, 0.0)
 

@@ -6,6 +6,7 @@ from dataclasses import MISSING, fields
 from typing import NamedTuple
 
 from itercast_schemas.errors import ConfigError
+from itercast_simulator.network.links import with_usable_links
 from itercast_simulator.network.sharing import rate_bytes_per_s
 from itercast_simulator.system.astra_settings import DEFAULT_CHUNKS_KEY, IMPLEMENTATIONS
 from itercast_simulator.system.astra_values import (
@@ -45,7 +46,7 @@ class _Shape(NamedTuple):
 def astra_files(system: System, splits: int, group_sizes: Collection[int] = ()) -> AstraFiles:
     """`splits` is the number of chunks, which stands in for our default if the system has none."""
     # ASTRA-sim refuses a dimension of one rank.
-    dimensions = [each for each in system.dimensions if each.size > 1]
+    dimensions = [each for each in with_usable_links(system.dimensions) if each.size > 1]
     if not dimensions:
         raise ConfigError(f"ASTRA-sim needs at least 2 ranks, and {system.name} has 1.")
     # On a single dimension, smaller groups run its algorithm too. Otherwise they run rings.

@@ -128,15 +128,16 @@ def _peaks(value: object) -> dict[str, float]:
 
 _SHARE = _number(float, lambda e: 0 < e <= 1, "above 0 and at most 1")
 _TILE_COST = _number(float, lambda cost: 0 <= cost <= 10**4, "from 0 to 10,000")
+_RANK_COUNT = _number(int, lambda n: 1 <= n <= MAX_RANKS, f"a whole number, 1 to {MAX_RANKS:,}")
 DIMENSION_KEYS = {
     "name": Key("name", as_text),
     "topology": Key("topology", _choice("topology", DEFAULT_ALGORITHM)),
-    "size": Key(
-        "size", _number(int, lambda n: 1 <= n <= MAX_RANKS, f"a whole number, 1 to {MAX_RANKS:,}")
-    ),
+    "size": Key("size", _RANK_COUNT),
     "bandwidth": Key("bandwidth_bytes_per_s", _positive(parse_bytes_per_s)),
     "latency": Key("latency_s", parse_seconds),
     "algorithm": Key("algorithm", _choice("algorithm", DEFAULT_ALGORITHM.values())),
+    "links": Key("links", _RANK_COUNT),
+    "wraps_at": Key("wraps_at", _RANK_COUNT),
     "efficiency": Key("efficiency", _SHARE),
     "contention": Key("contention", _number(float, lambda g: 0 <= g <= 1000, "from 0 to 1000")),
     "oversubscription": Key(
@@ -146,6 +147,7 @@ DIMENSION_KEYS = {
     "in_switch_efficiency": Key("in_switch_efficiency", _SHARE),
     "small_latency": Key("small_latency_s", parse_seconds),
     "copy_out": Key("copy_out", _number(float, lambda c: 0 <= c <= 1, "from 0 to 1")),
+    "two_node_gain": Key("two_node_gain", _number(float, lambda g: 1 <= g <= 2, "from 1 to 2")),
 }
 ACCELERATOR_KEYS = {
     "name": Key("name", as_text),

@@ -20,6 +20,10 @@ class Dimension:
     """Per step of the algorithm."""
     algorithm: str | None = None
     """None for the topology's default."""
+    links: int | None = None
+    """If fully connected: the links that share the bandwidth. None for one to each other rank."""
+    wraps_at: int | None = None
+    """For an axis of a torus: its length in the smallest block that has wraparound links."""
     efficiency: float = 1.0
     """The share of the bandwidth that a lone transfer reaches."""
     contention: float = 1.0
@@ -33,6 +37,8 @@ class Dimension:
     """Per step of NCCL's low-latency protocol. None if that is not used."""
     copy_out: float = 0.0
     """The time to copy the last block out of NCCL's buffer, relative to sending it."""
+    two_node_gain: float = 2.0
+    """How many times faster NCCL's tree crosses it between two units than between more."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,5 +109,11 @@ def resized(system: System, ranks: int) -> System:
             f"--set dimensions.{system.dimensions[outer - 1].name}.size=N."
         )
     sizes[outer:] = [ranks // unit] + [1] * (len(sizes) - outer - 1)
-    pairs = zip(system.dimensions, sizes, strict=True)
-    return replace(system, dimensions=tuple(replace(d, size=size) for d, size in pairs))
+    return replace(system, dimensions=tuple(map(with_size, system.dimensions, sizes)))
+
+
+def with_size(dimension: Dimension, size: int) -> Dimension:
+    """Ranks that are left out of a fully connected dimension take their links with them."""
+    if dimension.topology == "fully-connected" and size < dimension.size and not dimension.links:
+        return replace(dimension, size=size, links=dimension.size - 1)
+    return replace(dimension, size=size)

@@ -1,5 +1,6 @@
 """Builds systems and accelerators from presets and from parsed files."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from itercast_simulator.system.model import Accelerator, Dimension, System
 from itercast_simulator.system.yaml_reader import read_yaml
 
 _PRESETS = Path(__file__).parent / "presets"
+_FITTED_WITHOUT_TWO_NODE_GAIN = re.compile(r".*, fitted to [\d,]+ runs? of nccl-tests")
 
 
 def preset_names(folder: str) -> list[str]:
@@ -50,7 +52,16 @@ def parse_system(document: object, default_name: str) -> System:
     given = {"name": default_name} | as_mapping(document)
     with inside("base"):
         base = system_preset(given.pop("base")) if "base" in given else None
-    return changed_system(base, given)
+    system = changed_system(base, given)
+    if base is None and _FITTED_WITHOUT_TWO_NODE_GAIN.fullmatch(system.description):
+        return _without_two_node_gain(system)
+    return system
+
+
+def _without_two_node_gain(system: System) -> System:
+    """Efficiencies that were fitted before that key existed hold only with a gain of 1."""
+    node, *outer = system.dimensions
+    return replace(system, dimensions=(node, *(replace(d, two_node_gain=1.0) for d in outer)))
 
 
 def changed_system(base: System | None, given: dict[str, object]) -> System:

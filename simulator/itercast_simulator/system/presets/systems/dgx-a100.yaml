@@ -1,5 +1,6 @@
 # Bandwidths are NVIDIA's published ones. The other figures are fitted by tools/fit_presets.py,
-# except ib's latency, which is assumed. See docs/accuracy.md.
+# except ib's latency, which is assumed, and its efficiency: NCCL's maintainers give 192 GB/s for a
+# node's eight NICs (NVIDIA/nccl, issue 812). See docs/accuracy.md.
 description: Nodes of 8 A100s on NVSwitch, with 200 Gb/s of InfiniBand for each GPU; fitted, and validated on up to 512 ranks
 accelerator: a100-sxm
 scheduler: nccl
@@ -18,6 +19,6 @@ dimensions:
     topology: switch
     size: 16
     bandwidth: 200 Gb/s
-    efficiency: 0.657
+    efficiency: 0.96
     latency: 5 us
     small_latency: 6.56 us

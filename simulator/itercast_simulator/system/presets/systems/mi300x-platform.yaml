@@ -1,4 +1,4 @@
-description: Nodes of 8 fully connected MI300Xs, with 400 Gb/s for each GPU; AMD's bandwidths with the fitted figures of dgx-h100; not validated
+description: Nodes of 8 fully connected MI300Xs, with 400 Gb/s for each GPU; AMD's bandwidths, xGMI's measured efficiency, and the other figures of dgx-h100; not validated
 accelerator: mi300x
 scheduler: nccl
 launch_overhead: 5.11 us
@@ -6,9 +6,9 @@ dimensions:
   - name: xgmi
     topology: fully-connected
     size: 8
-    bandwidth: 448 GB/s  # 7 links of 64 GB/s each way. A group of fewer than 8 can use fewer.
-    efficiency: 0.84
+    links: 7
+    bandwidth: 448 GB/s  # 64 GB/s each way on each link
+    efficiency: 0.72  # stas00/ml-engineering measured 47.7 GB/s on 2 GPUs, and 312.9 on 8
     latency: 7.16 us
     small_latency: 0.819 us
-    copy_out: 0.603
   - {name: ib, topology: switch, size: 16, bandwidth: 400 Gb/s, efficiency: 0.982, latency: 10.4 us}
