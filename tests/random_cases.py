@@ -31,6 +31,7 @@ def random_system(rng, ranks, scale=1):
                 [
                     *[{}] * 4,
                     {"oversubscription": 2},
+                    {"wraps_at": 2, "links": 7, "two_node_gain": 1.5},
                     {"in_switch_reduction": True, "in_switch_efficiency": 0.8},
                     {"small_latency": f"{0.001 * scale} ms", "copy_out": 0.5},
                 ]
@@ -83,7 +84,11 @@ def _random_trace(rng, sizes, scale):
     def add_work(stage):
         time_ms = rng.choice([0, 1, 1, 2, rng.random()]) * scale
         phase = rng.choice([Phase.BACKWARD] * 3 + [Phase.FORWARD])
-        add(stage, work, time_ms, lane=rng.choice([0, 0, 1]), phase=phase)
+        lane, nodes = rng.choice([0, 0, 1]), graphs[stage]
+        add(stage, work, time_ms, lane=lane, phase=phase)
+        # Plain chains, which later nodes may wait for in their middle.
+        for _ in range(rng.choice([0, 0, 0, 2])):
+            nodes.append(work(len(nodes), time_ms / 2, len(nodes) - 1, lane=lane, phase=phase))
 
     for stage in range(stages):
         add_work(stage)

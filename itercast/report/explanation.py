@@ -40,7 +40,7 @@ def path_summary(explanation: Explanation, iteration_s: float) -> str:
 
 def verdict(explanation: Explanation) -> str:
     if explanation.bottleneck is None:
-        return "No dimension is a bottleneck: doubling its bandwidth gains nothing."
+        return "No dimension is a bottleneck: doubling its bandwidth gains less than 1%."
     return f"Of the dimensions, {explanation.bottleneck} is the bottleneck."
 
 

@@ -62,13 +62,14 @@ def time_rows(result: IterationFigures) -> list[tuple[str, str, str]]:
     def part(name: str, time_s: float) -> tuple[str, str, str]:
         return name, format_seconds(time_s), f"{time_s / (result.iteration_s or 1):.1%}"
 
-    kinds = result.exposed_comm_by_parallelism_s
+    kinds, tighter_s = result.exposed_comm_by_parallelism_s, _tighter_bound_s(result)
     return [
         part("Compute", result.compute_s),
         part("Exposed communication", result.exposed_comm_s),
         *(part(f"  {kind}", time_s) for kind, time_s in kinds.items() if len(kinds) > 1),
         part("Idle", result.idle_s),
         part("Lower bound", result.lower_bound_s),
+        *([part("  if iterations do not overlap", tighter_s)] if tighter_s else []),
     ]
 
 
@@ -97,7 +98,7 @@ def comparison_legend(results: Sequence[IterationFigures], reference: IterationF
         "Exposed: communication that compute does not hide. Coll.: collectives. Util.: "
         f"utilization of {'/'.join(use.name for use in reference.dimensions)} over the iteration. "
         f"Speed-up: over {reference.fusion} with {reference.scheduler}. "
-        f"Gap: above the lower bound of {_bounds(results)}."
+        f"Gap: above the lower bound of {_bounds(reference)}."
     )
 
 
@@ -155,13 +156,16 @@ def throughput_and_memory(result: IterationFigures) -> list[tuple[str, str]]:
     return rows
 
 
-def _bounds(results: Sequence[IterationFigures]) -> str:
-    """Policies that overlap iterations have a bound of their own."""
-    bounds = {each.plan.launch.overlaps_forward: each.lower_bound_s for each in results}
-    shown = [format_seconds(bounds[overlaps]) for overlaps in sorted(bounds)]
-    return (
-        shown[0] if len(set(shown)) == 1 else f"{shown[0]}, or {shown[1]} where iterations overlap"
-    )
+def _tighter_bound_s(result: IterationFigures) -> float | None:
+    """The bound without overlap, where it says more than the general one."""
+    bound_s = result.lower_bound_without_overlap_s
+    return bound_s if format_seconds(bound_s) != format_seconds(result.lower_bound_s) else None
+
+
+def _bounds(result: IterationFigures) -> str:
+    tighter_s = _tighter_bound_s(result)
+    tighter = f" ({format_seconds(tighter_s)} if iterations do not overlap)" if tighter_s else ""
+    return format_seconds(result.lower_bound_s) + tighter
 
 
 def compute_source(result: IterationFigures) -> str:
@@ -183,4 +187,4 @@ def _gap(time_s: float, bound_s: float) -> str:
 
 def dimension_rows(uses: Sequence[DimensionUse]) -> list[tuple[str, ...]]:
     rows = [(u.name, f"{u.size:,}", format_bytes(u.bytes), f"{u.utilization:.1%}") for u in uses]
-    return [("Dimension", "Size", "Sent by a rank", "Utilization"), *rows]
+    return [("Dimension", "Size", "Most sent by a rank", "Utilization"), *rows]

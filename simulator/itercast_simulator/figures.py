@@ -1,6 +1,6 @@
 """Reads a run's buckets and traffic off its outcome."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from math import fsum
 
@@ -47,16 +47,30 @@ def buckets_of(outcome: Outcome, operations: list[int]) -> list[Bucket]:
     return buckets
 
 
+def schedules_by_sender(outcome: Outcome) -> Iterable[list[Schedule]]:
+    """What each class sends in the iteration that is shown."""
+    found: dict[int, list[Schedule]] = defaultdict(list)
+    for number, part in enumerate(outcome.parts, start=outcome.shown * len(outcome.parts)):
+        schedule = outcome.schedule_of(number)
+        for sender in part.operation.senders:
+            found[sender].append(schedule)
+    return found.values()
+
+
 def dimension_use(
-    system: System, schedules: Iterable[Schedule], time_s: float
+    system: System, by_sender: Iterable[list[Schedule]], time_s: float
 ) -> list[DimensionUse]:
-    listed = list(schedules)
-    distinct = {id(schedule): schedule for schedule in listed}
-    counts = Counter(map(id, listed))
+    """Each dimension's load on the rank that sends the most into it."""
+    distinct: dict[int, Schedule] = {}
+    counts = []
+    for schedules in by_sender:
+        distinct.update(zip(map(id, schedules), schedules, strict=True))
+        counts.append(Counter(map(id, schedules)))
     sent = {key: sent_bytes(schedule, len(system.dimensions)) for key, schedule in distinct.items()}
     uses = []
     for index, dimension in enumerate(system.dimensions):
-        total_bytes = fsum(count * sent[key][index] for key, count in counts.items())
+        totals = (fsum(count * sent[key][index] for key, count in own.items()) for own in counts)
+        total_bytes = max(totals, default=0.0)
         capacity_bytes = time_s * dimension.bandwidth_bytes_per_s
         uses.append(
             DimensionUse(

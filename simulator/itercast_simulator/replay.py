@@ -14,13 +14,12 @@ from itercast_schemas.nodes import Collective, CollectiveKind, Phase
 from itercast_schemas.plan import Launch
 from itercast_schemas.schedules import scheduled_for
 from itercast_schemas.trace import Trace
-from itercast_schemas.units import format_bytes
 from itercast_simulator.analysis.breakdown import by_parallelism, pace_setter
-from itercast_simulator.analysis.lower_bound import compute_lower_bound_s
+from itercast_simulator.analysis.lower_bound import recorded_lower_bounds
 from itercast_simulator.analysis.memory import memory_warnings, peak_memory
 from itercast_simulator.analysis.throughput import Work, work_of
 from itercast_simulator.compute.timing import AS_IS, ComputeTimer, Speeds
-from itercast_simulator.figures import buckets_of, dimension_use, operations_of
+from itercast_simulator.figures import buckets_of, dimension_use, operations_of, schedules_by_sender
 from itercast_simulator.network.bounds import bandwidth_bytes_per_s, bound_s_per_byte
 from itercast_simulator.network.span import Span
 from itercast_simulator.network.stages import sent_bytes
@@ -59,7 +58,7 @@ class Replay:
         trace = msgspec.structs.replace(trace, layout=layout)
         self.trace = scheduled_for(trace, system.ranks)
         self._system = system
-        self.timer = ComputeTimer(system.accelerator, compute, speeds)
+        self.timer = ComputeTimer(system.accelerator, compute, speeds, trace)
         self.grid = RankGrid(trace.layout, system)
         self._classes = place(self.trace, self.grid, slow_ranks, fold)
         self._schedules = cache(partial(Schedules, system))
@@ -144,7 +143,9 @@ class Replay:
             for p in outcome.parts
             if not p.bundle.schedule
         )
-        bound_s = compute_lower_bound_s(runner.program) if policy.recorded else runner.lower_bound_s
+        bounds = (
+            recorded_lower_bounds(runner.program) if policy.recorded else self._synchronous.bounds
+        )
         model = self.trace.provenance.model
         figures = IterationFigures(
             iteration_s=time_s,
@@ -152,7 +153,8 @@ class Replay:
             exposed_comm_s=pace.exposed_comm_s,
             idle_s=pace.idle_s,
             exposed_comm_by_parallelism_s=by_parallelism(pace.exposed_s, self.trace.layout),
-            lower_bound_s=_at_most(bound_s, time_s),
+            lower_bound_s=_at_most(bounds.any_policy_s, time_s),
+            lower_bound_without_overlap_s=_at_most(bounds.without_overlap_s, time_s),
             micro_batches=self._work.micro_batches,
             samples_per_s=_rate(self._work.samples, time_s),
             tokens_per_s=_rate(self._work.tokens, time_s),
@@ -172,7 +174,7 @@ class Replay:
             chunks=policy.chunks,
             collectives=sum(outcome.part_of(number).kind is not None for number in own),
             buckets=buckets_of(outcome, own),
-            dimensions=dimension_use(system, map(outcome.schedule_of, own), time_s),
+            dimensions=dimension_use(system, schedules_by_sender(outcome), time_s),
             peak_memory_bytes=max((use.peak_bytes for use in self._memory), default=None),
             memory=self._memory.copy(),
             plan=plan_of(outcome, runner, policy, system, model),
@@ -180,8 +182,7 @@ class Replay:
                 *self.trace.warnings,
                 *system.warnings,
                 *([_RECORDED] if policy.recorded else []),
-                *self.timer.warnings(self.trace.provenance),
-                *_sparse_warnings(runner.program),
+                *self.timer.warnings(),
                 *memory_warnings(self._memory, system.accelerator),
                 *self._schedules(policy.scheduler, policy.chunks).why_no_gain(used),
             ],
@@ -210,7 +211,7 @@ def time_collective(
         ranks=system.ranks,
         scheduler=policy.scheduler,
         chunks=len(schedule.chunks),
-        dimensions=dimension_use(system, [schedule], time_s),
+        dimensions=dimension_use(system, [[schedule]], time_s),
         warnings=[*system.warnings, *schedules.why_no_gain([(kind, size_bytes, span)])],
     )
 
@@ -222,18 +223,6 @@ def _check_sizes_known(program: Program) -> None:
                 f"{label(node)} has no size in the trace, so only --recorded can replay it. "
                 "For sizes, profile with record_shapes=True."
             )
-
-
-def _sparse_warnings(program: Program) -> list[str]:
-    sparse = {
-        e.parameter: e.size_bytes for e in program.exchanges if e.gradient and e.gradient.sparse
-    }
-    if not sparse:
-        return []
-    return [
-        f"Sparse gradients gather {format_bytes(sum(sparse.values()))} on each rank. The "
-        "optimizer's time and the peak memory count only the rank's own rows."
-    ]
 
 
 def _rate(amount: float | None, time_s: float) -> float | None:

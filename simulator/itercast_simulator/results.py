@@ -10,7 +10,7 @@ class DimensionUse:
     name: str
     size: int
     bytes: int
-    """Sent by one rank."""
+    """Sent by the rank that sends the most into it."""
     utilization: float
     """Those bytes, over what the dimension could carry in the whole time."""
 
@@ -82,7 +82,7 @@ class Explanation:
     collectives: list[CollectiveTerms]
     """Those of the rank that sets the pace, and any others on the critical path."""
     bottleneck: str | None
-    """The dimension whose bandwidth gains most. None if none gains."""
+    """The dimension whose bandwidth gains most. None if none gains 1%."""
     what_ifs: list[WhatIf]
 
 
@@ -95,6 +95,9 @@ class IterationFigures:
     idle_s: float
     exposed_comm_by_parallelism_s: dict[str, float]
     lower_bound_s: float
+    """What no policy can beat."""
+    lower_bound_without_overlap_s: float
+    """The same for policies that do not run into the next iteration."""
     micro_batches: int
     samples_per_s: float | None
     tokens_per_s: float | None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from itercast_schemas.errors import ConfigError
-from itercast_simulator.analysis.lower_bound import iteration_lower_bound_s, period_lower_bound_s
+from itercast_simulator.analysis.lower_bound import LowerBounds, lower_bounds
 from itercast_simulator.bucketing import Bundle, Fusible, Gradients
 from itercast_simulator.engine.loop import NEVER, run
 from itercast_simulator.engine.tasks import Operation, Run, TaskGraph
@@ -21,7 +21,6 @@ from itercast_simulator.program.program import Program
 from itercast_simulator.results import IterationFigures
 from itercast_simulator.scheduling import Schedules
 from itercast_simulator.system.model import System
-from itercast_simulator.tolerance import is_less
 
 _FIRST_ITERATIONS = 3
 _MOST_ITERATIONS = 10
@@ -67,10 +66,13 @@ class Runner:
         self.fusible = cache(self._fusible)
 
     @cached_property
+    def bounds(self) -> LowerBounds:
+        return lower_bounds(self.program, self._system)
+
+    @property
     def lower_bound_s(self) -> float:
-        if self._overlap is None:
-            return iteration_lower_bound_s(self.program, self._system)
-        return period_lower_bound_s(self.program, self._system, self._overlap)
+        """For the policies that run this program."""
+        return self.bounds.any_policy_s if self._overlap else self.bounds.without_overlap_s
 
     def buckets(self, policy: Policy, schedules: Schedules) -> list[Bundle]:
         """As the policy's own rule makes them."""
@@ -125,7 +127,7 @@ class Runner:
             ends_s = [
                 [done.task_end_s[n * stride + end] for end in ends] for n in range(iterations)
             ]
-            last = self._settled_at(ends_s)
+            last = _settled_at(ends_s)
             if last is not None:
                 break
         first, last = (
@@ -139,23 +141,8 @@ class Runner:
             for number, period_s in enumerate(periods_s)
             if period_s >= max(periods_s) * (1 - 1e-9)
         }
-        # A few periods can dip below what all of them must average.
-        period_s = max(*periods_s, self.lower_bound_s)
         shown = (iterations, stride, last - 1, min(ends_s[last - 2]))
-        return Outcome(period_s, parts, tasks, operations, done, windows, *shown)
-
-    def _settled_at(self, ends_s: list[list[float]]) -> int | None:
-        """The first iteration whose period, on the slowest class, agrees with the one before."""
-        periods_s = [
-            max(end_s - start_s for start_s, end_s in zip(before, after, strict=True))
-            for before, after in pairwise(ends_s)
-        ]
-        for number, (before_s, period_s) in enumerate(pairwise(periods_s), start=2):
-            if abs(period_s - before_s) <= _SETTLED * period_s and not is_less(
-                period_s, self.lower_bound_s
-            ):
-                return number
-        return None
+        return Outcome(max(periods_s), parts, tasks, operations, done, windows, *shown)
 
 
 class Replayed(NamedTuple):
@@ -168,6 +155,18 @@ class Replayed(NamedTuple):
     outcome: Outcome
     pace_class: int
     figures: IterationFigures
+
+
+def _settled_at(ends_s: list[list[float]]) -> int | None:
+    """The first iteration whose period, on the slowest class, agrees with the one before."""
+    periods_s = [
+        max(end_s - start_s for start_s, end_s in zip(before, after, strict=True))
+        for before, after in pairwise(ends_s)
+    ]
+    for number, (before_s, period_s) in enumerate(pairwise(periods_s), start=2):
+        if abs(period_s - before_s) <= _SETTLED * period_s:
+            return number
+    return None
 
 
 def _shifted(operation: Operation, tasks: int, operations: int) -> Operation:

@@ -77,3 +77,10 @@ def test_the_text_fits_80_columns(cli):
     )
     assert "dimensions.ethernet.bandwidth" in outcome.out
     assert max(map(len, outcome.out.splitlines())) <= 80
+
+
+@pytest.mark.parametrize(("size_mb", "bottleneck"), [(1, None), (3, "d0")])
+def test_a_bottleneck_must_gain_one_percent(size_mb, bottleneck):
+    made = trace([work(0, 100), talk(1, size_mb, 0)])
+    why = itercast.simulate(made, system(dimension(2)), explain=True).explanation
+    assert why.bottleneck == bottleneck

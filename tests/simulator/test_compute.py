@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 import itercast
-from itercast_schemas.nodes import Compute, Cost, OperatorKind, Phase
+from itercast_schemas.nodes import Compute, Cost, OperatorKind, Phase, Tensor, TensorRole
 from itercast_schemas.trace import Provenance
 from made_up import at_peaks, dimension, gradient, system, talk, trace, work
 
@@ -60,15 +60,52 @@ def test_a_dtype_without_a_peak_is_named():
 
 
 @pytest.mark.parametrize(
-    ("device", "mode", "time_s", "warns"),
-    [("cpu", None, 5, True), ("NVIDIA A100-SXM4-80GB", None, 5, False), ("cpu", "model", 1, False)],
+    ("device", "mode", "source", "warns"),
+    [
+        ("NVIDIA H200", None, "measured", False),
+        ("", None, "measured", False),
+        ("NVIDIA H200", "model", "estimated", False),
+        ("cpu", None, "estimated", False),
+        ("NVIDIA GH200 480GB", None, "estimated", False),
+        ("NVIDIA H200 NVL", None, "estimated", False),
+        ("cpu", "measured", "measured", True),
+        ("an undisclosed device", None, "measured", True),
+    ],
 )
-def test_measured_times_win_unless_the_model_is_asked_for(device, mode, time_s, warns):
-    made = trace([operator(flops=312e12, measured_s=5.0)])
+def test_only_the_accelerators_own_times_replace_its_estimates(device, mode, source, warns):
+    made = trace([operator(flops=989.5e12, measured_s=5.0)])
     made = replace(made, provenance=Provenance(measured_on=device))
-    result = itercast.simulate(made, ONE | {"accelerator": at_peaks("a100-sxm")}, compute=mode)
-    assert result.iteration_s == pytest.approx(time_s)
-    assert any("measured on cpu" in warning for warning in result.warnings) == warns
+    result = itercast.simulate(made, ONE | {"accelerator": at_peaks("h200-sxm")}, compute=mode)
+    assert result.iteration_s == pytest.approx({"measured": 5, "estimated": 1}[source], rel=1e-3)
+    assert (result.compute_source, bool(result.warnings)) == (source, warns)
+
+
+def test_another_devices_times_stand_where_nothing_else_is_known():
+    made = replace(trace([work(0, 7)]), provenance=Provenance(measured_on="Tesla T4"))
+    result = itercast.simulate(made, ONE | {"accelerator": "b200"})
+    assert result.iteration_s == pytest.approx(7e-3)
+    assert "measured on Tesla T4" in result.warnings[0]
+
+
+def test_an_accelerator_without_a_device_name_asks_for_one():
+    made = trace([operator(flops=1e12, measured_s=5.0)])
+    made = replace(made, provenance=Provenance(measured_on="NVIDIA L4"))
+    own = {"matrix_flops": {"bf16": "1 TFLOP/s"}, "memory_bandwidth": "1 TB/s"}
+    result = itercast.simulate(made, ONE | {"accelerator": own})
+    assert (result.iteration_s, "reported_as" in result.warnings[0]) == (1, True)
+    assert (
+        itercast.simulate(made, ONE | {"accelerator": own | {"reported_as": "L4"}}).compute_s == 5
+    )
+
+
+def test_every_rank_holds_and_applies_the_sparse_rows_of_all():
+    rows = gradient(0, 1, sparse=True, kind="all-gather", per_member=True)
+    rows = replace(rows, gradient=replace(rows.gradient, update=1))
+    table = Tensor(id=0, role=TensorRole.PARAMETER, size_bytes=10**7)
+    made = trace([rows, work(1, 2, 0)], tensors=(table,))
+    result = itercast.simulate(made, system(dimension(4)))
+    assert result.compute_s == pytest.approx(4 * 2e-3)
+    assert (result.peak_memory_bytes, result.warnings) == (10**7 + 4 * 10**6, [])
 
 
 def test_a_mix_of_both_says_so():

@@ -30,7 +30,8 @@ def test_worked_example(example, fusion, buckets_mb, iteration_ms):
     assert result.iteration_s * 1e3 == pytest.approx(iteration_ms, rel=1e-12)
     assert result.compute_s * 1e3 == pytest.approx(11.5)
     # The first gradient is ready at 5 ms, and 8 MB follow at 1 MB a ms.
-    assert result.lower_bound_s * 1e3 == pytest.approx(13)
+    assert result.lower_bound_without_overlap_s * 1e3 == pytest.approx(13)
+    assert result.lower_bound_s * 1e3 == pytest.approx(11.5)
 
 
 def test_worked_example_with_contention(example):
@@ -107,7 +108,8 @@ def test_a_gradient_that_depends_on_another_is_not_merged_with_it():
 
 def test_the_bound_includes_the_optimizer_behind_the_gradients():
     nodes = [work(0, 1), gradient(1, 4, 0), gradient(2, 4, 0), work(3, 2, 0, 1, 2)]
-    assert itercast.simulate(trace(nodes), PAIR).lower_bound_s == pytest.approx(11e-3)
+    result = itercast.simulate(trace(nodes), PAIR)
+    assert result.lower_bound_without_overlap_s == pytest.approx(11e-3)
 
 
 @pytest.mark.parametrize("buckets", [[[0]], [[0, 1], [1]], [[0, 1], []]])
@@ -175,8 +177,3 @@ def test_each_update_waits_only_for_its_own_gradient(tmp_path, fusion, zero, per
     assert itercast.simulate(made, PAIR, fusion=fusion).iteration_s * 1e3 == pytest.approx(
         period_ms, abs=0.01
     )
-
-
-def test_sparse_gradients_say_what_is_left_out():
-    made = trace([gradient(0, 1, sparse=True, kind="all-gather", per_member=True)])
-    assert "gather 4 MB on each rank" in itercast.simulate(made, system(dimension(4))).warnings[0]

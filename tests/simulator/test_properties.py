@@ -13,11 +13,12 @@ from itercast_schemas.nodes import Collective, CollectiveKind
 from itercast_simulator.engine.lone import engine_time_s, lone_time_s
 from itercast_simulator.network.span import Span
 from itercast_simulator.program import template
+from itercast_simulator.program.grid import RankGrid
+from itercast_simulator.replay import Replay
 from itercast_simulator.schedulers import SCHEDULERS
 from itercast_simulator.schedulers.balanced import balanced_candidates
 from itercast_simulator.schedulers.request import Request
-from made_up import gradient, trace, work
-from random_cases import random_case, random_policy, random_system
+from random_cases import random_case, random_system
 
 SEEDS = range(150)
 pytestmark = pytest.mark.usefixtures("short_search")
@@ -39,9 +40,19 @@ def assert_same(first, second, scale=1):
 def test_no_result_is_below_its_bound_and_its_parts_add_up(seed):
     result = itercast.simulate(**random_case(seed))
     assert result.lower_bound_s <= result.iteration_s < math.inf
+    if not result.plan.launch.overlaps_forward:
+        assert result.lower_bound_without_overlap_s <= result.iteration_s
     parts_s = result.compute_s + result.exposed_comm_s + result.idle_s
     assert parts_s == pytest.approx(result.iteration_s, rel=1e-9)
     assert all(use.utilization <= 1 + 1e-9 for use in result.dimensions)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_one_bound_holds_for_every_policy(seed):
+    case = random_case(seed) | {"fusion": "ddp,dear,priority:1MB"}
+    results = itercast.compare(**case).results
+    assert max(r.lower_bound_s for r in results) <= min(r.iteration_s for r in results) * (1 + 1e-9)
+    assert [r.lower_bound_s for r in results] == pytest.approx([results[0].lower_bound_s] * 3)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -66,12 +77,22 @@ def test_scaling_times_and_rates_scales_the_result(seed, monkeypatch):
     assert_same(plain, itercast.simulate(**random_case(seed, scale)), scale)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_merging_runs_of_compute_changes_nothing(seed, monkeypatch):
-    merged = itercast.simulate(**random_case(seed))
+def test_merging_runs_of_compute_changes_nothing(monkeypatch):
+    def results_and_task_counts():
+        for seed in SEEDS:
+            case = random_case(seed)
+            replay = Replay(case["trace"], itercast.load_system(case["system"]))
+            yield itercast.simulate(**case), len(replay._synchronous.program.tasks.lane)
+
+    merged = list(results_and_task_counts())
+    monkeypatch.setattr(template, "_plain_runs", lambda nodes, _: [[node] for node in nodes])
     monkeypatch.setattr(template, "_chained_forerunners", lambda graph: {})
     monkeypatch.setattr(template, "_segment_order", lambda graph: lambda first, second: False)
-    assert_same(merged, itercast.simulate(**random_case(seed)))
+    cases_with_merges = 0
+    for (first, fewer), (second, more) in zip(merged, results_and_task_counts(), strict=True):
+        assert_same(first, second)
+        cases_with_merges += fewer < more
+    assert cases_with_merges >= len(SEEDS) / 2
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -96,26 +117,12 @@ def test_a_saved_plan_replays_to_the_same_result(seed, tmp_path):
     case = random_case(seed) | {"slow_ranks": None}
     planned = itercast.simulate(**case)
     planned.plan.save(tmp_path / "plan.json")
-    assert_same(
-        planned, itercast.simulate(case["trace"], case["system"], plan=tmp_path / "plan.json")
-    )
-
-
-@pytest.mark.parametrize("seed", range(50))
-def test_every_byte_is_sent_once(seed):
-    rng = random.Random(seed)
-    ranks = rng.choice([2, 6, 8, 30, 64])
-    sizes_mb = [rng.uniform(0, 9) for _ in range(6)]
-    nodes = [work(2 * n, rng.random(), *([2 * n - 2] if n else [])) for n in range(6)]
-    nodes += [gradient(2 * n + 1, size_mb, 2 * n) for n, size_mb in enumerate(sizes_mb)]
-    result = itercast.simulate(trace(nodes), random_system(rng, ranks), **random_policy(rng))
-    sent_bytes, whole_bytes = sum(use.bytes for use in result.dimensions), sum(sizes_mb) * 1e6
-    # Whatever its order, an all-reduce sends 2 (N - 1) / N of its buffer. A tree sends it twice.
-    due_bytes = 2 * (ranks - 1) / ranks * whole_bytes
-    if result.scheduler in ("nccl", "auto"):
-        assert whole_bytes - 10 <= sent_bytes <= 2 * whole_bytes + 10
+    replayed = itercast.simulate(case["trace"], case["system"], plan=tmp_path / "plan.json")
+    if RankGrid(case["trace"].layout, itercast.load_system(case["system"])).is_nested:
+        assert_same(planned, replayed)
     else:
-        assert sent_bytes == pytest.approx(due_bytes, abs=10)
+        # Groups that lie differently on the system planned apart, and now share the first's plan.
+        assert sorted(map(repr, replayed.plan.buckets)) == sorted(map(repr, planned.plan.buckets))
 
 
 @pytest.mark.parametrize("seed", range(100))

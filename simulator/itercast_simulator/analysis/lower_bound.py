@@ -1,11 +1,12 @@
-"""A time that no fusion policy, scheduler or stream count can beat."""
+"""Times that no fusion policy, scheduler or stream count can beat."""
 
 from collections import Counter, defaultdict
 from functools import cache
 from math import fsum, inf
 from operator import add
+from typing import NamedTuple
 
-from itercast_schemas.nodes import CollectiveKind
+from itercast_schemas.nodes import CollectiveKind, Phase
 from itercast_simulator.engine.tasks import NO_LANE
 from itercast_simulator.network.bounds import (
     bandwidth_bytes_per_s,
@@ -14,16 +15,28 @@ from itercast_simulator.network.bounds import (
     subsets,
 )
 from itercast_simulator.network.span import Span
-from itercast_simulator.program.overlap import Relaxed
 from itercast_simulator.program.program import Exchange, Program
 from itercast_simulator.system.model import System
 
 _Traffic = frozenset[tuple[tuple[CollectiveKind | None, Span], int]]
 
 
-def iteration_lower_bound_s(program: Program, system: System) -> float:
-    """The largest of the longest path, a lane's work, a rank's bytes and a gradient backlog."""
+class LowerBounds(NamedTuple):
+    any_policy_s: float
+    without_overlap_s: float
+    """For the policies under which all gradients arrive within their iteration."""
+
+
+def lower_bounds(program: Program, system: System) -> LowerBounds:
     least_s = _least_times_s(program, system)
+    work_s = max(_busiest_lane_s(program), _busiest_rank_s(program, system))
+    return LowerBounds(
+        max(work_s, _undeferrable_path_s(program, least_s)),
+        max(work_s, _path_or_backlog_s(program, least_s)),
+    )
+
+
+def _path_or_backlog_s(program: Program, least_s: list[float]) -> float:
     before_s, after_s = _longest_paths_s(program, least_s)
     path_s = max(map(sum, zip(before_s, least_s, after_s, strict=True)))
 
@@ -32,33 +45,33 @@ def iteration_lower_bound_s(program: Program, system: System) -> float:
         if each.gradient:
             alike[each.communicator, each.kind].append(each)
     backlogs_s = [_backlog_s(each, before_s, least_s, after_s) for each in alike.values()]
-    return max(path_s, _busiest_lane_s(program), _busiest_rank_s(program, system), *backlogs_s)
+    return max([path_s, *backlogs_s])
 
 
-def compute_lower_bound_s(program: Program) -> float:
-    """For recorded communication, which no network bounds."""
+def recorded_lower_bounds(program: Program) -> LowerBounds:
+    """Compute alone, since no network bounds recorded communication."""
     least_s = program.tasks.duration_s
     before_s, _ = _longest_paths_s(program, least_s)
-    return max(*map(add, before_s, least_s), _busiest_lane_s(program))
+    bound_s = max(*map(add, before_s, least_s), _busiest_lane_s(program))
+    return LowerBounds(bound_s, bound_s)
 
 
-def period_lower_bound_s(program: Program, system: System, overlap: list[Relaxed]) -> float:
-    """Where iterations overlap: a lane's work, a rank's bytes, or its path without the gradients.
+def _undeferrable_path_s(program: Program, least_s: list[float]) -> float:
+    """The first class's longest way from its start to its own work, that no overlap can shorten.
 
-    That path leads from the start of the first class to the end of what it cannot defer.
+    Gradients and the optimizer may run into the next iteration, so no path leads through them.
     """
-    least_s = _least_times_s(program, system)
+    deferred = {each.task for each in program.exchanges if each.gradient}
+    for calls in program.calls:
+        deferred.update(call.task for call in calls if call.node.phase is Phase.OPTIMIZER)
     reached_s = [-inf] * len(least_s)
     reached_s[program.starts[0]] = 0.0
-    for each in program.exchanges:
-        least_s[each.task] *= not each.gradient
     for task in program.order:
-        reached_s[task] += least_s[task]
+        end_s = reached_s[task] = -inf if task in deferred else reached_s[task] + least_s[task]
         for successor in program.tasks.successors[task]:
-            reached_s[successor] = max(reached_s[successor], reached_s[task])
-    deferred = overlap[program.classes[0].graph].needed_by
-    paths_s = [reached_s[call.task] for call in program.calls[0] if call.node.id not in deferred]
-    return max(_busiest_lane_s(program), _busiest_rank_s(program, system), *paths_s)
+            if end_s > reached_s[successor]:
+                reached_s[successor] = end_s
+    return max((reached_s[call.task] for call in program.calls[0]), default=0.0)
 
 
 def _least_times_s(program: Program, system: System) -> list[float]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from itercast_schemas.nodes import Tensor, TensorRole
 from itercast_schemas.trace import Graph
 from itercast_schemas.units import format_bytes
+from itercast_simulator.program.sparse_rows import sparse_gathers
 from itercast_simulator.results import MemoryUse
 from itercast_simulator.system.model import Accelerator
 
@@ -51,6 +52,10 @@ def peak_memory(graph: Graph, rank: int, group_sizes: Mapping[str, int]) -> Memo
         else:
             always[tensor.producer] = _sum(always[tensor.producer], size)
             freed[tensor.last_use] = _sum(freed[tensor.last_use], tuple(-part for part in size))
+    for node in sparse_gathers(graph):
+        if group_sizes.get(node.group, 1) > 1:
+            gathered = (0, node.buffer_bytes(group_sizes), 0, 0)
+            first_time[node.id] = _sum(first_time[node.id], gathered)
 
     profiles = _profiles(graph, [always], freed)
     first_profiles = _profiles(graph, [always, first_time], freed)

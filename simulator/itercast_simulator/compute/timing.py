@@ -1,5 +1,6 @@
 """Chooses between a node's measured time and the model's, and says what it chose."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -14,12 +15,13 @@ from itercast_schemas.nodes import (
     OperatorKind,
     Phase,
 )
-from itercast_schemas.trace import Graph, Provenance
+from itercast_schemas.trace import Graph, Trace
 from itercast_simulator.compute.kernels import kernel_time_s, memory_time_s
 from itercast_simulator.compute.peaks import matrix_peak
 from itercast_simulator.system.model import Accelerator
 
 COMPUTE_MODES = ("measured", "model")
+UNDISCLOSED_DEVICE = "an undisclosed device"
 _PASS_OF = {Phase.RECOMPUTE: Phase.BACKWARD}
 ACCELERATOR_UNUSED = "Every compute time is a measured one, so the accelerator changes none."
 
@@ -35,15 +37,23 @@ AS_IS = Speeds()
 
 
 class ComputeTimer:
-    """`mode` None takes measured times where the trace has them."""
+    """`mode` None takes measured times, unless they are another device's and can be estimated."""
 
     def __init__(
-        self, accelerator: Accelerator | None, mode: str | None = None, speeds: Speeds = AS_IS
+        self,
+        accelerator: Accelerator | None,
+        mode: str | None = None,
+        speeds: Speeds = AS_IS,
+        trace: Trace | None = None,
     ) -> None:
         if mode is not None and mode not in COMPUTE_MODES:
             raise ConfigError(unknown_name("--compute", mode, COMPUTE_MODES))
         self._accelerator = accelerator
-        self._mode = mode
+        device = trace.provenance.measured_on if trace else ""
+        self._other_device = device if accelerator and not _is_device(accelerator, device) else ""
+        is_another = self._other_device not in ("", UNDISCLOSED_DEVICE)
+        self._gives_way = bool(trace and mode is None and is_another and _has_estimates(trace))
+        self._mode = "model" if self._gives_way else mode
         self.speeds = speeds
         self._estimates_s: dict[Cost, float] = {}
         self._any_measured = False
@@ -118,19 +128,20 @@ class ComputeTimer:
             return "measured"
         return "mixed" if self._any_measured else "estimated"
 
-    def warnings(self, provenance: Provenance) -> list[str]:
-        accelerator, device = self._accelerator, provenance.measured_on
+    def warnings(self, _: object = None) -> list[str]:
+        accelerator, device = self._accelerator, self._other_device
         if accelerator is None:
             return []
         found = []
-        known_as = (accelerator.reported_as or accelerator.name).lower()
-        if self._any_measured and device and known_as not in device.lower():
+        if device and self._any_measured:
             found.append(
-                f"Compute times were measured on {device}, not on the system's "
-                f"{accelerator.name}."
-                # Only our own exports have each operator's FLOPs and bytes beside its time.
-                + " --compute model estimates them instead."
-                * (provenance.source == "pytorch")
+                f"Compute times were measured on {device}, not on the system's {accelerator.name}. "
+                "For that accelerator's, measure on it, or estimate them from an export."
+            )
+        elif self._gives_way and device != "cpu" and not accelerator.reported_as:
+            found.append(
+                f"The trace's times were measured on {device}, so compute is estimated. If that is "
+                f"{accelerator.name}, say so with the accelerator's key reported_as."
             )
         unlisted = {
             cost.dtype or "untyped"
@@ -140,7 +151,7 @@ class ComputeTimer:
         if unlisted:
             found.append(
                 f"{accelerator.name} has no matrix peak for {', '.join(sorted(unlisted))}, "
-                "so those products run at its vector peak."
+                "so those products run at its vector peak. If it has one, add it to matrix_flops."
             )
         return found
 
@@ -160,3 +171,14 @@ class ComputeTimer:
                 "estimate it for. Add one to the system file, or use --accelerator a100-sxm."
             )
         return kernel_time_s(node.cost, self._accelerator)
+
+
+def _has_estimates(trace: Trace) -> bool:
+    nodes = (node for graph in trace.graphs for node in graph.nodes if isinstance(node, Compute))
+    return all(node.cost.kind is not OperatorKind.OPAQUE for node in nodes)
+
+
+def _is_device(accelerator: Accelerator, device: str) -> bool:
+    """An H200 is neither a GH200 nor an H200 NVL, and an A10 no A100."""
+    known_as = re.escape(accelerator.reported_as or accelerator.name)
+    return bool(re.search(rf"(?<![a-z0-9]){known_as}(?!\d| NVL)", device, re.IGNORECASE))

@@ -18,6 +18,8 @@ from itercast_simulator.running import Replayed
 from itercast_simulator.system.model import System
 from itercast_simulator.tolerance import is_less
 
+_BOTTLENECK_SPEEDUP = 1.01
+
 
 def explain(
     trace: Trace, replayed: Replayed, time_on_s: Callable[[System, Speeds], float]
@@ -51,9 +53,7 @@ def explain(
             for (kind, name), time_s in sorted(parts_s.items(), key=lambda each: -each[1])
         ],
         collectives=list(_collective_terms(replayed, critical_s)),
-        bottleneck=best
-        if best and is_less(networks[best].iteration_s, outcome.iteration_s)
-        else None,
+        bottleneck=best if best and networks[best].speedup >= _BOTTLENECK_SPEEDUP else None,
         what_ifs=[
             *networks.values(),
             *(what_if(name, replayed.system, speeds) for name, speeds in _faster_lanes(replayed)),

@@ -72,15 +72,21 @@ def build_template(
 
 
 def _plain_runs(nodes: Sequence[Node], unmerged: Phase | None) -> list[list[Node]]:
-    """Cuts the nodes wherever anything but a plain chain of compute might come in or go out."""
+    """Cuts the nodes wherever anything but a plain chain of compute might come in or go out.
+
+    A node that its lane has passed over may come between any later two, so those stay apart.
+    """
     starts = []
     awaited: set[int] = set()
-    last_id, lane, segment, phase = -1, 0, 0, Phase.UNKNOWN
+    last_on: dict[tuple[int, int], int] = {}
+    unordered: set[tuple[int, int]] = set()
+    last_id, lane, segment, phase, may_grow = -1, -1, 0, Phase.UNKNOWN, False
     for place, node in enumerate(nodes):
         if type(node) is not Compute:
-            last_id = -1
+            may_grow = False
         elif (
-            node.deps == (last_id,)
+            may_grow
+            and node.deps == (last_id,)
             and node.lane == lane
             and node.segment == segment
             and node.phase is phase is not unmerged
@@ -88,7 +94,11 @@ def _plain_runs(nodes: Sequence[Node], unmerged: Phase | None) -> list[list[Node
             last_id = node.id
             continue
         else:
+            last_on[segment, lane] = last_id
             last_id, lane, segment, phase = node.id, node.lane, node.segment, node.phase
+            if (segment, lane) in last_on and last_on[segment, lane] not in node.deps:
+                unordered.add((segment, lane))
+            may_grow = (segment, lane) not in unordered
         starts.append(place)
         awaited.update(node.deps)
     after_awaited = compress(count(1), map(awaited.__contains__, map(attrgetter("id"), nodes)))

@@ -25,6 +25,7 @@ from itercast_simulator.program.grid import RankGrid
 from itercast_simulator.program.matching import Call, check_same_calls
 from itercast_simulator.program.placement import Communicator, RankClass
 from itercast_simulator.program.program import Exchange, Program
+from itercast_simulator.program.sparse_rows import with_gathered_rows
 from itercast_simulator.program.template import Item, build_template
 
 _Template = dict[int, list[Item]]
@@ -83,7 +84,7 @@ def _templates(
 
         key = (rank_class.graph, *sizes.items())
         if key not in known:
-            known[key] = build_template(graph, times_s, unmerged)
+            known[key] = build_template(with_gathered_rows(graph, sizes), times_s, unmerged)
             if timer.has_host(graph):
                 add_dispatch(known[key], graph, timer.launch_times_s)
         return known[key]
