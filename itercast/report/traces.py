@@ -31,7 +31,10 @@ def _total_rows(totals: TraceTotals) -> list[tuple[str, str]]:
         ("Nodes", f"{totals.nodes:,}"),
         ("Content hash", totals.content_hash),
     ]
-    if len(totals.layout) > 1:
+    if totals.totals_at_ranks:
+        scope = counted(totals.totals_at_ranks, "rank")
+        rows.append(("On rank 0:", f"with {scope} in all; more ranks change these totals"))
+    elif len(totals.layout) > 1:
         rows.append(("On rank 0:", ""))
     if totals.parameters is not None:
         frozen = f", and {totals.frozen_parameters:,} frozen" if totals.frozen_parameters else ""

@@ -11,7 +11,7 @@ except ModuleNotFoundError as missing:
     if missing.name not in ("torch", "torch.distributed"):
         raise
     raise ItercastError(
-        "itercast.runtime needs PyTorch. Install the `torch` extra: pip install 'itercast[torch]'."
+        "itercast.runtime needs PyTorch. Install it with: python -m pip install torch"
     ) from missing
 if not torch.distributed.is_available():
     raise ItercastError("itercast.runtime needs a build of PyTorch that has torch.distributed.")

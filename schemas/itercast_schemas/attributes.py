@@ -55,6 +55,11 @@ WIRE_FIELD = {
     "itercast.update": "uint64_val",
     "itercast.first_use": "uint64_val",
     "itercast.sparse": BOOL,
+    "itercast.parameter_dtype": TEXT,
+    "itercast.ddp_wrapper": "uint64_val",
+    "itercast.ddp_caps_bytes": INTS,
+    "itercast.ddp_place": "uint64_val",
+    "itercast.ddp_bucket_view": BOOL,
     "itercast.peer_axis": TEXT,
     "itercast.peer_offset": INT,
 }

@@ -15,7 +15,7 @@ from itercast_schemas.trace import Batching, Graph, Lane, Provenance, Step, Trac
 from itercast_schemas.unknown_fields import keep_only_unknown, restore_unknown
 
 MAJOR_VERSION = 1
-MINOR_VERSION = 0
+MINOR_VERSION = 1
 
 
 class Outline(NamedTuple):

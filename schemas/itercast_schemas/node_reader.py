@@ -14,6 +14,7 @@ from itercast_schemas.nodes import (
     Collective,
     Compute,
     Cost,
+    DdpSettings,
     Gradient,
     Node,
     OperatorKind,
@@ -105,6 +106,13 @@ def _collective(values: dict[str, Any], common: dict[str, Any]) -> Collective:
             update=values.get("itercast.update"),
             first_use=values.get("itercast.first_use"),
             sparse=values.get("itercast.sparse", False),
+            parameter_dtype=values.get("itercast.parameter_dtype", ""),
+            ddp=DdpSettings(
+                wrapper=values.get("itercast.ddp_wrapper", 0),
+                caps_bytes=values.get("itercast.ddp_caps_bytes", ()),
+                place=values.get("itercast.ddp_place"),
+                bucket_view=values.get("itercast.ddp_bucket_view", False),
+            ),
         )
     return Collective(
         kind=_choice(_KIND_OF_COMM_TYPE, values["comm_type"], "comm_type"),

@@ -114,6 +114,11 @@ def _collective_values(node: Collective, group_sizes: dict[str, int]) -> dict[st
             "itercast.update": gradient.update,
             "itercast.first_use": gradient.first_use,
             "itercast.sparse": gradient.sparse or None,
+            "itercast.parameter_dtype": gradient.parameter_dtype or None,
+            "itercast.ddp_wrapper": gradient.ddp.wrapper or None,
+            "itercast.ddp_caps_bytes": gradient.ddp.caps_bytes or None,
+            "itercast.ddp_place": gradient.ddp.place,
+            "itercast.ddp_bucket_view": gradient.ddp.bucket_view or None,
         }
     return values
 

@@ -95,6 +95,19 @@ class Tensor(Struct, omit_defaults=True, frozen=True, kw_only=True, gc=False):
     """Encoded fields that this version does not know, written back as they came."""
 
 
+class DdpSettings(Struct, omit_defaults=True, frozen=True, kw_only=True, gc=False):
+    """What the DistributedDataParallel wrapper around a parameter was told."""
+
+    wrapper: int = 0
+    """Its number in the model. Each wrapper fills buckets of its own."""
+    caps_bytes: tuple[int, ...] = ()
+    """One for each bucket, and the last for all further ones. Empty for torch's defaults."""
+    place: int | None = None
+    """The parameter's place in the wrapper, if buckets follow that and not the ready order."""
+    bucket_view: bool = False
+    """The gradient stays in its bucket, so it is not copied back."""
+
+
 class Gradient(Struct, omit_defaults=True, frozen=True, kw_only=True, gc=False):
     """Marks a collective as the reduction of one parameter's gradient, which fusion may merge."""
 
@@ -107,6 +120,9 @@ class Gradient(Struct, omit_defaults=True, frozen=True, kw_only=True, gc=False):
     first_use: int | None = None
     """The forward node of the next iteration that first needs the updated parameter."""
     sparse: bool = False
+    parameter_dtype: str = ""
+    """Given where the gradient is sent in another type."""
+    ddp: DdpSettings = DdpSettings()
 
 
 class Peer(Struct, frozen=True, gc=False):

@@ -1,7 +1,7 @@
 """Finds the gradients that may share a bucket, and hands them to a fusion policy."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -20,10 +20,28 @@ class Bundle(NamedTuple):
     stream: int | None = None
     schedule: Schedule | None = None
     """Both are set only by a stored plan."""
+    after: tuple[int, ...] = ()
+    """The tasks that the buckets before it wait for, where it is ready before its turn."""
+    least_sequence: int = 0
+    """Keeps it behind those buckets, where they are issued at the same instant."""
 
     @property
     def size_bytes(self) -> int:
         return sum(exchange.size_bytes for exchange in self.exchanges)
+
+    @property
+    def sequence(self) -> int:
+        return max(self.least_sequence, min(exchange.sequence for exchange in self.exchanges))
+
+    @property
+    def packed_bytes(self) -> float:
+        """Copied in and out. A gradient that stays in the bucket makes one of the two copies."""
+        return sum(
+            each.size_bytes / 2
+            if each.gradient and each.gradient.ddp.bucket_view
+            else each.size_bytes
+            for each in self.exchanges
+        )
 
 
 class Fusible(NamedTuple):
@@ -33,6 +51,8 @@ class Fusible(NamedTuple):
     request: FusionRequest
     key: Hashable
     """Equal for the sets that folding makes one."""
+    inputs_of: Callable[[int], Sequence[int]]
+    """The tasks that a task waits for."""
 
     def bundles(self, buckets: Buckets, policy_name: str) -> list[Bundle]:
         places = [place for bucket in buckets for place in bucket]
@@ -42,7 +62,21 @@ class Fusible(NamedTuple):
                 f"the fusion policy {policy_name!r} must put each of the {count} gradients "
                 "into exactly one bucket, and leave none empty."
             )
-        return [Bundle([self.gradients[int(place)] for place in bucket]) for bucket in buckets]
+        return self.in_turn([Bundle([self.gradients[int(at)] for at in each]) for each in buckets])
+
+    def in_turn(self, bundles: list[Bundle]) -> list[Bundle]:
+        """These buckets, held back so that none is issued before one that is listed earlier."""
+        if [each for bundle in bundles for each in bundle.exchanges] == self.gradients:
+            return bundles
+        place_of = {each.task: place for place, each in enumerate(self.gradients)}
+        held = []
+        latest = sequence = 0
+        for bundle in bundles:
+            own = max(place_of[each.task] for each in bundle.exchanges)
+            latest, sequence = max(latest, own), max(sequence, bundle.sequence)
+            after = tuple(self.inputs_of(self.gradients[latest].task)) if own < latest else ()
+            held.append(bundle._replace(after=after, least_sequence=sequence))
+        return held
 
 
 class Gradients:
@@ -60,12 +94,12 @@ class Gradients:
                 ready_s=tuple(ready_s[each.task] for each in gradients),
                 time_s=schedules.timer(gradients[0].kind, gradients[0].span),
                 names=tuple(each.parameter for each in gradients),
+                _marks=tuple(each.gradient for each in gradients if each.gradient),
             )
             first = min(gradients, key=lambda each: each.sequence)
             members = frozenset(self._program.classes[member].folded for member in first.members)
-            found.append(
-                Fusible(gradients, request, (first.group, first.span, members, first.sequence))
-            )
+            key = (first.group, first.span, members, first.sequence)
+            found.append(Fusible(gradients, request, key, lambda task: self._inputs[task]))
         return found
 
     def set_of(self, each: Exchange) -> Hashable:
@@ -95,6 +129,14 @@ class Gradients:
     @cached_property
     def _backward_ends(self) -> dict[Hashable, tuple[int, ...]]:
         return {}
+
+    @cached_property
+    def _inputs(self) -> dict[int, list[int]]:
+        inputs: dict[int, list[int]] = {each.task: [] for each in self._program.exchanges}
+        for task, successors in enumerate(self._program.tasks.successors):
+            for successor in filter(inputs.__contains__, successors):
+                inputs[successor].append(task)
+        return inputs
 
     @cached_property
     def _depth(self) -> list[int]:

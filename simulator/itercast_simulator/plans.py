@@ -7,7 +7,7 @@ from math import fsum
 
 from itercast_schemas.errors import ConfigError
 from itercast_schemas.plan import Launch, Plan, PlannedBucket, PlannedChunks
-from itercast_simulator.bucketing import Bundle
+from itercast_simulator.bucketing import Bundle, Fusible
 from itercast_simulator.network.stages import Schedule
 from itercast_simulator.policy import Policy
 from itercast_simulator.program.program import Exchange, Program
@@ -101,7 +101,19 @@ def bundles_of(policy: Policy, runner: Runner, schedules: Schedules) -> list[Bun
         except ConfigError as cause:
             raise ConfigError(f"the plan does not fit: bucket {number}: {cause}") from None
     _check_all_taken(by_name for found in waiting.values() for by_name in found.values())
-    return bundles
+    if policy.fusion.launch.overlaps_forward:
+        return bundles
+    return _in_turn(bundles, runner.fusible(schedules, policy.streams))
+
+
+def _in_turn(bundles: list[Bundle], fusible: list[Fusible]) -> list[Bundle]:
+    """Buckets leave in the plan's order, as they do in `itercast.runtime`."""
+    number_of = {bundle.exchanges[0].task: number for number, bundle in enumerate(bundles)}
+    held: dict[int, Bundle] = {}
+    for found in fusible:
+        numbers = sorted(number_of[e.task] for e in found.gradients if e.task in number_of)
+        held.update(zip(numbers, found.in_turn([bundles[n] for n in numbers]), strict=True))
+    return [held[number] for number in range(len(bundles))]
 
 
 def _routes(schedule: Schedule, system: System) -> tuple[PlannedChunks, ...]:

@@ -13,6 +13,7 @@ from itercast_schemas.nodes import (
     CollectiveKind,
     Compute,
     Cost,
+    DdpSettings,
     Gradient,
     Node,
     Phase,
@@ -160,11 +161,14 @@ class GraphBuilder:
         sparse_index_bytes: int | None = None,
         group: str = DATA_PARALLEL,
         stream: int = 0,
+        ddp: DdpSettings | None = None,
+        is_applied: bool = True,
     ) -> int:
         """Reduce the tensor `gradient` of `parameter`, which is ready after the latest operator.
 
         It is sent in `dtype` (default: its own) and has `elements` (default: the parameter's).
         A sparse gradient cannot be summed in place, so every rank gathers all rows and indices.
+        Unless it `is_applied`, the optimizer leaves the parameter alone.
         """
         weight = self.tensors[parameter]
         dtype = dtype or self.tensors[gradient].dtype
@@ -188,11 +192,14 @@ class GraphBuilder:
                 tensor=parameter,
                 first_use=self._first_reader.get(parameter),
                 sparse=sparse,
+                parameter_dtype="" if dtype == weight.dtype else weight.dtype,
+                ddp=ddp or DdpSettings(),
             ),
         )
         self.nodes.append(node)
         self._gradients.append(node.id)
-        self._gradient_elements[node.id] = elements
+        if is_applied:
+            self._gradient_elements[node.id] = elements
         return node.id
 
     def _gradient_deps(self, gradient: int, stream: int) -> tuple[int, ...]:
@@ -206,6 +213,8 @@ class GraphBuilder:
         if optimizer is None:
             return
         for node, gradient in self.gradients_by_parameter():
+            if node.id not in self._gradient_elements:
+                continue
             assert gradient.tensor is not None
             weight = self.tensors[gradient.tensor]
             states = [

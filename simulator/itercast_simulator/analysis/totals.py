@@ -45,6 +45,8 @@ class TraceTotals:
     measured_on: str
     ranks: int | None
     """None while the data-parallel size is open."""
+    totals_at_ranks: int | None
+    """The number of ranks that the totals hold for, where they change with it."""
     layout: dict[str, int | None]
     rank_classes: int
     nodes: int
@@ -76,6 +78,7 @@ def total(trace: Trace, layers: list[Layer] | None, warnings: list[str]) -> Trac
         versions=dict(sorted(provenance.versions.items())),
         measured_on=provenance.measured_on,
         ranks=trace.layout.ranks,
+        totals_at_ranks=trace.layout.fixed_ranks if _changes_with_ranks(trace, graph) else None,
         layout={axis.name: None if axis.is_open else axis.size for axis in trace.layout.axes},
         rank_classes=len(trace.graphs),
         nodes=sum(len(each.nodes) for each in trace.graphs),
@@ -142,14 +145,29 @@ def _matmul_flops(node: Node) -> int:
 
 
 def _collective_totals(trace: Trace, graph: Graph) -> dict[str, CollectiveTotal]:
-    sizes = trace.layout.least_group_sizes()
+    """A rank that is alone in its group, on any system, sends nothing."""
+    sizes, growing = trace.layout.least_group_sizes(), _open_groups(trace)
     counts: Counter[str] = Counter()
     totals_bytes: Counter[str] = Counter()
     for node, runs in with_runs(graph):
-        if isinstance(node, Collective):
+        if isinstance(node, Collective) and (sizes[node.group] > 1 or node.group in growing):
             counts[node.kind.value] += runs
             totals_bytes[node.kind.value] += runs * node.buffer_bytes(sizes)
     return {kind: CollectiveTotal(count=n, bytes=totals_bytes[kind]) for kind, n in counts.items()}
+
+
+def _open_groups(trace: Trace) -> set[str]:
+    axes = {axis.name for axis in trace.layout.axes if axis.is_open}
+    return {group.name for group in trace.layout.groups if axes.intersection(group.axes)}
+
+
+def _changes_with_ranks(trace: Trace, graph: Graph) -> bool:
+    growing = _open_groups(trace)
+    return bool(trace.batching and growing) or any(
+        node.divided_by in growing or (node.per_member and node.group in growing)
+        for node in graph.nodes
+        if isinstance(node, Collective)
+    )
 
 
 def cut_path(layer: str, depth: int) -> str:

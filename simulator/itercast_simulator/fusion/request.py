@@ -6,9 +6,10 @@ from itertools import pairwise
 from typing import TypeAlias
 
 from itercast_schemas.limits import MAX_COUNT
+from itercast_schemas.nodes import Gradient
 
 Buckets: TypeAlias = Sequence[Sequence[int]]
-"""The gradients of each bucket, by their places in the request."""
+"""The gradients of each bucket, by their places in the request. Buckets leave in this order."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class FusionRequest:
     cap_bytes: int | None = None
     """The SIZE of `--fusion POLICY:SIZE`."""
     names: Sequence[str] = ()
+    _marks: Sequence[Gradient] = ()
+    """For `ddp`, which follows the settings of the model's wrapper."""
 
     def __post_init__(self) -> None:
         unchecked = self.time_s

@@ -153,7 +153,7 @@ def test_compiled_and_ddp_wrappers_are_seen_through(process_group):
     wrapped = torch.compile(nn.parallel.DistributedDataParallel(wrapped, init_sync=False))
     result = trace(wrapped, X)
     assert result.graphs == trace(plain, X).graphs
-    assert ["torch.compile" in warning for warning in result.warnings] == [True, False]
+    assert ["torch.compile" in warning for warning in result.warnings] == [True]
 
 
 def test_a_collective_is_refused_and_not_dropped(process_group):

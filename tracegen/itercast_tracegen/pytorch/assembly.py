@@ -21,6 +21,7 @@ from itercast_schemas.nodes import (
 from itercast_schemas.trace import Graph
 from itercast_tracegen.builder import GraphBuilder
 from itercast_tracegen.pytorch.events import (
+    DATA_RANKS,
     Allocation,
     Exchange,
     Freed,
@@ -29,9 +30,13 @@ from itercast_tracegen.pytorch.events import (
     Mark,
     Recording,
     Wait,
+    Wrapping,
     layer_of,
 )
 from itercast_tracegen.pytorch.failures import some_of
+
+LOCAL = "local"
+"""The group of one rank, for gradients that need no reduction."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,7 @@ def assemble(
     times: Times | None,
     naming: Naming | None = None,
 ) -> Graph:
-    """Without `naming`, the step has no exchanges, and its gradients are data parallel."""
+    """Without `naming`, the step is plain data parallel."""
     if not recording.gradients():
         raise ExportError(
             "no parameter of the model gets a gradient, so there is nothing to train."
@@ -124,8 +129,7 @@ class _Assembler:
         self._origins.note(kernel, node)
 
     def _add_exchange(self, exchange: Exchange) -> None:
-        assert self._naming is not None
-        kind = exchange.kind
+        kind, naming = exchange.kind, self._naming
         shared: dict[str, Any] = {
             "id": 0,
             "layer": exchange.layer,
@@ -138,10 +142,16 @@ class _Assembler:
         node: Collective | Send | Receive
         if isinstance(kind, CollectiveKind):
             node = Collective(
-                name=kind.value, kind=kind, group=self._naming.group(exchange), **shared
+                name=kind.value,
+                kind=kind,
+                group=naming.group(exchange) if naming else DATA_PARALLEL,
+                per_member=exchange.per_member,
+                once_per_step=exchange.once_per_step,
+                **shared,
             )
         else:
-            peer = self._naming.peer(exchange)
+            assert naming is not None
+            peer = naming.peer(exchange)
             node = kind(name=kind.__name__.lower(), peer=peer, tag=exchange.tag, **shared)
         awaited = exchange in self._awaited
         node_id = self._builder.add_exchange(node, stream=exchange.stream, awaited=awaited)
@@ -149,18 +159,21 @@ class _Assembler:
         self._origins.note(exchange, node_id)
 
     def _add_gradient(self, event: GradientReady) -> None:
-        group, elements = DATA_PARALLEL, event.elements
+        wrapping = self._recording.wrapped.get(event.parameter.name, Wrapping(DATA_RANKS))
+        group, elements = DATA_PARALLEL if wrapping.group else LOCAL, event.elements
         if self._naming is not None:
             group, elements = self._naming.gradient(event)
         self._builder.add_gradient(
             self._ids.of(event.parameter),
             self._ids.of(event.gradient),
             layer=layer_of(event.parameter),
-            dtype=self._grad_dtype or event.dtype,
+            dtype=self._grad_dtype or wrapping.sent_dtype or event.dtype,
             elements=elements,
             sparse_index_bytes=event.sparse_index_bytes,
             group=group,
             stream=event.stream,
+            ddp=wrapping.settings,
+            is_applied=not event.is_unused,
         )
 
 
@@ -170,7 +183,10 @@ def gaps_in(recording: Recording) -> list[str]:
     uncosted = Counter(k.name for k in recording.kernels() if k.cost.kind is OperatorKind.OTHER)
     if uncosted:
         listed = ", ".join(f"{name} ({count}x)" for name, count in uncosted.most_common())
-        warnings.append(f"No cost rule for {listed}: their bytes count, and their FLOPs do not.")
+        warnings.append(
+            f"No cost rule for {listed}: their bytes count, and their FLOPs do not. "
+            "torch.utils.flop_counter.register_flop_formula gives an operator one."
+        )
     gradients = recording.gradients()
     unused = [
         tensor.name

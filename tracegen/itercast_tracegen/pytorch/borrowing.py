@@ -20,8 +20,8 @@ _CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
 _RANDOM_WEIGHT_SCALE = 0.02
 _COMPILED = "The model is traced without torch.compile, whose fused kernels would be faster."
 _DATA_PARALLEL = (
-    "The data-parallel wrapper is left out, with its bucket settings and buffer broadcasts. "
-    "--fusion chooses the buckets."
+    "nn.DataParallel is left out. The trace is that of DistributedDataParallel, with the whole "
+    "batch on each rank."
 )
 
 
@@ -95,8 +95,6 @@ def borrowed(module: nn.Module, stand_ins: StandIns, warnings: list[str]) -> Ite
             _swap(internals.buffer_slots(part), stand_ins.of_buffer)
             _swap_attributes(part, stand_ins)
         _start_training(root, warnings)
-        if any(isinstance(part, nn.SyncBatchNorm) for part in parts):
-            warnings.append("SyncBatchNorm is traced as BatchNorm, without its collectives.")
         yield root
 
 
@@ -109,19 +107,20 @@ def without_wrappers(module: nn.Module) -> nn.Module:
 
 
 def freeze(root: nn.Module, patterns: tuple[str, ...]) -> None:
-    """A pattern matches a parameter's dotted name, or that of a module above it."""
-    parameters = dict(root.named_parameters(remove_duplicate=False))
     for pattern in patterns:
-        matches = [
-            n for n in parameters if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")
-        ]
-        if not matches:
-            raise ConfigError(
-                f"--freeze {pattern!r} matches no parameter. "
-                f"The model has {some_of(list(parameters))}."
-            )
-        for name in matches:
-            parameters[name].requires_grad_(False)
+        for parameter in matching(root, pattern, "--freeze").values():
+            parameter.requires_grad_(False)
+
+
+def matching(root: nn.Module, pattern: str, setting: str) -> dict[str, nn.Parameter]:
+    """A pattern matches a parameter's dotted name, or that of a module above it."""
+    every = dict(root.named_parameters(remove_duplicate=False))
+    names = [n for n in every if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
+    if not names:
+        raise ConfigError(
+            f"{setting} {pattern!r} matches no parameter. The model has {some_of(list(every))}."
+        )
+    return {name: every[name] for name in names}
 
 
 def _check_traceable(tensor: Tensor) -> None:
@@ -173,7 +172,8 @@ def _unwrapped(module: nn.Module, warnings: list[str]) -> nn.Module:
         if not internals.has_forward_hooks(module):
             return _unwrapped(original, warnings)
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        warnings.append(_DATA_PARALLEL)
+        if isinstance(module, nn.DataParallel):
+            warnings.append(_DATA_PARALLEL)
         return _unwrapped(module.module, warnings)
     if internals.is_compiled_in_place(module):
         warnings.append(_COMPILED)

@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 from itercast_schemas.errors import ExportError
+from itercast_schemas.layout import Group, Layout
 from itercast_schemas.trace import Graph, Provenance, Trace
 from itercast_tracegen.optimizers import DEFAULT_OPTIMIZER
 from itercast_tracegen.options import ExportOptions, Progress
-from itercast_tracegen.pytorch.assembly import Naming, Times, assemble, gaps_in
+from itercast_tracegen.pytorch.assembly import LOCAL, Naming, Times, assemble, gaps_in
 from itercast_tracegen.pytorch.borrowing import without_wrappers
 from itercast_tracegen.pytorch.events import Recording
 from itercast_tracegen.pytorch.failures import short_location, some_of, source_lines, user_code
@@ -20,16 +21,12 @@ from itercast_tracegen.pytorch.isolation import reseed
 from itercast_tracegen.pytorch.losses import resolve_loss
 from itercast_tracegen.pytorch.measuring import describe_device, device_named, measure
 from itercast_tracegen.pytorch.memory import Budget, OverBudgetError
-from itercast_tracegen.pytorch.precision import precision_warnings
 from itercast_tracegen.pytorch.provenance import provenance_of
+from itercast_tracegen.pytorch.solver_rules import solver_warnings
 from itercast_tracegen.pytorch.step import Rank, Step
 from itercast_tracegen.pytorch.weightless import ValuesNeededError
 
 _CPU = torch.device("cpu")
-_CPU_AUTOCAST = (
-    "--autocast follows torch's CPU rules. CUDA's also keep softmax, normalization and sums of "
-    "16-bit inputs in fp32, which moves more bytes."
-)
 Source: TypeAlias = Callable[[Budget | None], tuple[nn.Module, Any]]
 """Gives the module and its example inputs; with real weights if it is given a budget."""
 
@@ -49,7 +46,15 @@ class Capture:
         return assemble(self.recording, optimizer, self.options.grad_dtype, self.times, naming)
 
     def data_parallel(self) -> Trace:
-        return Trace(graphs=(self.graph(),), provenance=self.provenance, warnings=self.warnings)
+        layout = Layout()
+        if not all(wrapping.group for wrapping in self.recording.wrapped.values()):
+            layout = Layout(groups=(*layout.groups, Group(LOCAL, ())))
+        return Trace(
+            graphs=(self.graph(),),
+            layout=layout,
+            provenance=self.provenance,
+            warnings=self.warnings,
+        )
 
 
 def capture(
@@ -161,9 +166,7 @@ class _Capturing:
         warnings = [*self._warnings, *recording.warnings, *gaps_in(recording)]
         warnings += _sparse_updates(recording, self._optimizer)
         if times is None:
-            warnings += precision_warnings(recording)
-        if self._options.autocast and measured_on in ("", "cpu"):
-            warnings.append(_CPU_AUTOCAST)
+            warnings += solver_warnings(recording)
         return Capture(
             recording=recording,
             times=times,

@@ -4,7 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from itercast_schemas.nodes import CollectiveKind, Cost, Phase, Receive, Send, Shape, TensorRole
+from itercast_schemas.nodes import (
+    CollectiveKind,
+    Cost,
+    DdpSettings,
+    Phase,
+    Receive,
+    Send,
+    Shape,
+    TensorRole,
+)
 
 ExchangeKind: TypeAlias = CollectiveKind | type[Send] | type[Receive]
 
@@ -48,6 +57,20 @@ class Communicator:
     description: str = field(default="", compare=False)
 
 
+DATA_RANKS = Communicator(())
+"""All ranks that get different samples, however many there turn out to be."""
+
+
+@dataclass(frozen=True)
+class Wrapping:
+    """What a DistributedDataParallel wrapper does with one parameter's gradient."""
+
+    group: Communicator | None
+    """None if it was told to ignore the parameter."""
+    settings: DdpSettings = field(default_factory=DdpSettings)
+    sent_dtype: str | None = None
+
+
 @dataclass(slots=True, eq=False, kw_only=True)
 class Exchange:
     """A collective or a message is issued. It blocks nothing until a `Wait` names it."""
@@ -57,12 +80,14 @@ class Exchange:
     size_bytes: int
     layer: str
     phase: Phase
-    reads: list[Allocation]
-    writes: list[Allocation]
-    autograd_number: int | None
-    stream: int
-    peer: int | None
-    tag: int
+    reads: list[Allocation] = field(default_factory=list)
+    writes: list[Allocation] = field(default_factory=list)
+    autograd_number: int | None = None
+    stream: int = 0
+    peer: int | None = None
+    tag: int = 0
+    per_member: bool = False
+    once_per_step: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -93,6 +118,8 @@ class GradientReady:
     stream: int = 0
     partial_over: tuple[int, ...] = ()
     """The ranks over which a DTensor's gradient is still to be summed."""
+    is_unused: bool = False
+    """The parameter got no gradient, and its wrapper sends zeros."""
 
 
 Event: TypeAlias = Kernel | Exchange | Mark | Wait | Freed | GradientReady
@@ -104,12 +131,18 @@ class Recording:
     """Parameters, buffers and inputs, in the model's order."""
     events: list[Event]
     warnings: list[str]
+    wrapped: dict[str, Wrapping] = field(default_factory=dict)
+    """By parameter name."""
 
     def kernels(self) -> list[Kernel]:
         return [event for event in self.events if isinstance(event, Kernel)]
 
     def exchanges(self) -> list[Exchange]:
-        return [event for event in self.events if isinstance(event, Exchange)]
+        """Those among ranks that are known, which takes a world of a given size."""
+        return [e for e in self.events if isinstance(e, Exchange) and e.group != DATA_RANKS]
+
+    def uses_data_ranks(self) -> bool:
+        return any(isinstance(e, Exchange) and e.group == DATA_RANKS for e in self.events)
 
     def gradients(self) -> dict[Allocation, GradientReady]:
         """Each parameter's last event: under reentrant checkpointing a shared one has several."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
 from itercast_schemas.errors import ConfigError, ExportError
@@ -17,6 +18,7 @@ from itercast_tracegen.pytorch.capture import Capture, capture
 from itercast_tracegen.pytorch.isolation import isolated
 from itercast_tracegen.pytorch.loading import LoadedFunction, imports_of, load_factory
 from itercast_tracegen.pytorch.step import Rank
+from itercast_tracegen.pytorch.world_queries import world_queries
 
 # The package `distributed` is imported only where it is needed, because that takes a second.
 
@@ -25,6 +27,10 @@ MODULE_OPTIONS = (
     *("optimizer", "attention", "loss", "freeze", "measure"),
 )
 SHARDING_OPTIONS = ("tp", "ep", "sequence_parallel")
+_ALONE = (
+    "The model asks about its process group, which has one rank here. What it would send among "
+    "more is missing. Export it before init_process_group(), or in another process."
+)
 
 
 def trace_module(
@@ -33,6 +39,7 @@ def trace_module(
     options: ExportOptions,
     *,
     name: str | None = None,
+    world_size: int | None = None,
     progress: Progress | None = None,
 ) -> Trace:
     """Trace a live module. It and torch's global state are left as they were."""
@@ -40,9 +47,14 @@ def trace_module(
     if not isinstance(module, nn.Module):
         raise ExportError(f"expected a torch.nn.Module, not {type(module).__name__}.")
     name = name or type(without_wrappers(module)).__name__
+
+    def record(rank: Rank | None = None, *, asked: ExportOptions = options) -> Capture:
+        return capture(lambda _: (module, example_inputs), asked, name, progress, rank)
+
     with isolated():
-        record = partial(capture, lambda _: (module, example_inputs), options, name, progress)
-        return _trace_users_model(record, options)
+        # A module that lives in a process group keeps it, and no fake one can stand beside that.
+        ranks = None if dist.is_initialized() else world_size
+        return _trace_users_model(record, options, ranks, progress)
 
 
 def trace_factory(
@@ -67,15 +79,7 @@ def trace_factory(
             return capture(partial(build, loaded), asked, name, progress, rank)
 
     with isolated():
-        if world_size is None or options.is_sharded:
-            return _trace_users_model(record, options)
-        from itercast_tracegen.pytorch.distributed import as_written
-
-        estimate = partial(record, asked=dataclasses.replace(options, measure=None))
-        trace = as_written.trace_as_written(estimate, world_size, progress)
-        if options.measure:
-            return as_written.measure_as_written(trace, record, world_size)
-        return trace
+        return _trace_users_model(record, options, world_size, progress)
 
 
 def trace_shards(
@@ -102,9 +106,37 @@ def trace_shards(
         )
 
 
-def _trace_users_model(record: Callable[..., Capture], options: ExportOptions) -> Trace:
-    if not options.is_sharded:
-        return record().data_parallel()
+def _trace_users_model(
+    record: Callable[..., Capture],
+    options: ExportOptions,
+    world_size: int | None,
+    progress: Progress | None,
+) -> Trace:
+    if options.is_sharded:
+        return _trace_with_plan(record, options)
+    if world_size is None:
+        return _trace_unsized(record)
+    from itercast_tracegen.pytorch.distributed import as_written
+
+    estimate = partial(record, asked=dataclasses.replace(options, measure=None))
+    trace = as_written.trace_as_written(estimate, world_size, progress)
+    return as_written.measure_as_written(trace, record, world_size) if options.measure else trace
+
+
+def _trace_unsized(record: Callable[..., Capture]) -> Trace:
+    with world_queries() as queries:
+        alone = record()
+    if not queries.were_made:
+        return alone.data_parallel()
+    if not dist.is_initialized():
+        from itercast_tracegen.pytorch.distributed import as_written
+
+        return as_written.trace_unsized(alone, record)
+    warnings = (*alone.warnings, _ALONE) if dist.get_world_size() == 1 else alone.warnings
+    return dataclasses.replace(alone, warnings=warnings).data_parallel()
+
+
+def _trace_with_plan(record: Callable[..., Capture], options: ExportOptions) -> Trace:
     if options.ep:
         raise ConfigError(
             f"--parallel ep={options.ep} cannot be applied: nothing says which of this model's "

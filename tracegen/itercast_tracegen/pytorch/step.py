@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.backends import mha
 
@@ -16,20 +17,24 @@ from itercast_tracegen.options import ExportOptions, Progress
 from itercast_tracegen.pytorch import gpu_operators, internals
 from itercast_tracegen.pytorch.attention import Attention
 from itercast_tracegen.pytorch.attribution import Attribution
+from itercast_tracegen.pytorch.autocast import cuda_autocast_on_cpu
 from itercast_tracegen.pytorch.borrowing import StandIns, borrowed, freeze
 from itercast_tracegen.pytorch.checkpointing import recomputing_blocks
-from itercast_tracegen.pytorch.events import Recording
+from itercast_tracegen.pytorch.ddp_wrappers import add_wrappers
+from itercast_tracegen.pytorch.events import DATA_RANKS, Communicator, Recording
 from itercast_tracegen.pytorch.failures import user_code
 from itercast_tracegen.pytorch.inputs import Inputs
-from itercast_tracegen.pytorch.isolation import patched, reseed
+from itercast_tracegen.pytorch.isolation import reseed
 from itercast_tracegen.pytorch.losses import Loss, as_scalar
 from itercast_tracegen.pytorch.memory import Budget, OverBudgetError
 from itercast_tracegen.pytorch.recorder import Recorder
 from itercast_tracegen.pytorch.slow_paths import reporting_slow_paths
+from itercast_tracegen.pytorch.sync_norms import synchronized_norms
 from itercast_tracegen.pytorch.tensors import TORCH_DTYPES
 from itercast_tracegen.pytorch.weightless import ValuesNeededError, Weightless
 
 _CPU = torch.device("cpu")
+_DDP = nn.parallel.DistributedDataParallel
 
 
 class Rank(Protocol):
@@ -41,8 +46,10 @@ class Rank(Protocol):
     def pass_on_hooks(self, parameter: Tensor, stand_in: Tensor) -> None:
         """A model may reduce its gradients in hooks on its parameters."""
 
-    def prepare(self, parts: list[nn.Module], root: nn.Module, warnings: list[str]) -> None:
-        """`root` holds stand-ins. `parts` are its modules, with the wrappers that it has lost."""
+    def prepare(self, root: nn.Module, warnings: list[str]) -> None:
+        """`root` holds stand-ins."""
+
+    def communicator(self, group: Any) -> Communicator: ...
 
     def communicating(self, recorder: Recorder) -> AbstractContextManager[None]: ...
 
@@ -67,7 +74,7 @@ class Step:
         of_sharded = self.rank.stand_in if self.rank else None
         stand_ins = StandIns(weightless, device, _weight_dtype(self.options), of_sharded)
         warnings: list[str] = []
-        parts = list(self.module.modules())
+        wrappers = [part for part in self.module.modules() if isinstance(part, _DDP)]
         parameters = list(self.module.parameters())
         with borrowed(self.module, stand_ins, warnings) as root:
             freeze(root, self.options.freeze)
@@ -76,7 +83,7 @@ class Step:
                     if (stand_in := stand_ins.of_parameter(parameter)).requires_grad:
                         self.rank.pass_on_hooks(parameter, stand_in)
                 with user_code("sharding the model"):
-                    self.rank.prepare(parts, root, warnings)
+                    self.rank.prepare(root, warnings)
             recorder = Recorder(
                 Attribution(root),
                 weightless,
@@ -88,6 +95,7 @@ class Step:
                 self._run(root, self.inputs.converted(stand_ins.of_input), recorder, device)
             finally:
                 recorder.close()
+            add_wrappers(recorder.recording, wrappers, root, self._communicator)
         _check_outside_leaves(recorder, stand_ins, warnings)
         if stand_ins.invented_values:
             warnings.append("Tensors on the meta device were given random values or zeros.")
@@ -100,6 +108,18 @@ class Step:
             internals.local_part(p).numel() * (dtype or p.dtype).itemsize * (1 + p.requires_grad)
             for p in self.module.parameters()
         )
+
+    def _communicator(self, group: Any) -> Communicator:
+        if group is None or group is dist.group.WORLD:
+            return DATA_RANKS
+        if self.rank is not None:
+            return self.rank.communicator(group)
+        if dist.is_initialized() and group.size() < dist.get_world_size():
+            raise ExportError(
+                "a DistributedDataParallel or SyncBatchNorm of this model spans only some ranks. "
+                "Export a factory that makes its group, with --world-size."
+            )
+        return DATA_RANKS
 
     def _run(
         self, root: nn.Module, inputs: Inputs, recorder: Recorder, device: torch.device
@@ -115,6 +135,7 @@ class Step:
                 stack.enter_context(recomputing_blocks(root))
             if self.rank is not None:
                 stack.enter_context(self.rank.communicating(recorder))
+            stack.enter_context(synchronized_norms(recorder, self._communicator))
             stack.enter_context(user_code("running the model", ValuesNeededError, OverBudgetError))
             stack.enter_context(_recording(recorder, device))
             dtype = autocast_dtype(options)
@@ -167,7 +188,7 @@ def _recording(recorder: Recorder, device: torch.device) -> Iterator[None]:
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
         if device.type == "cpu":
-            stack.enter_context(_cuda_autocast_on_cpu())
+            stack.enter_context(cuda_autocast_on_cpu())
         if recorder.weightless is not None:
             stack.enter_context(recorder.weightless.guarding_values())
         stack.enter_context(recorder.influence.watching_reads())
@@ -175,22 +196,6 @@ def _recording(recorder: Recorder, device: torch.device) -> Iterator[None]:
         stack.enter_context(internals.overriding(recorder.replacements))
         stack.enter_context(recorder.attribution.following_modules())
         stack.enter_context(recorder)
-        yield
-
-
-@contextmanager
-def _cuda_autocast_on_cpu() -> Iterator[None]:
-    """A model's own `torch.autocast("cuda")` would otherwise be ignored without an error."""
-    original = torch.autocast.__init__
-
-    def on_cpu(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
-        if device_type == "cuda":
-            inherits = torch.is_autocast_enabled("cpu")
-            dtype = dtype or torch.get_autocast_dtype("cpu" if inherits else "cuda")
-            device_type = "cpu"
-        original(self, device_type, dtype, *args, **kwargs)
-
-    with patched(torch.autocast, "__init__", on_cpu):
         yield
 
 

@@ -33,10 +33,10 @@ def replay(trace):
     return itercast.simulate(trace, system="dgx-h100", ranks=trace.layout.ranks)
 
 
-def raw(run, groups=lambda: None):
+def raw(run, groups=lambda: None, **more):
     """A factory of two layers, `a` and `b`, and whatever `run` does with them."""
     return lambda: (
-        Model(run, a=nn.Linear(8, 8), b=nn.Linear(8, 8), groups=groups()),
+        Model(run, a=nn.Linear(8, 8), b=nn.Linear(8, 8), groups=groups(), **more),
         torch.ones(4, 8),
     )
 
@@ -126,8 +126,7 @@ def test_work_overlaps_a_collective_until_it_is_waited_for(style):
     assert [waits_for(trace.graphs[0], each, node) for each in later] == [
         place >= first_blocked for place in range(3)
     ]
-    assert "training loop" in trace.warnings[0]
-    assert trace.layout.replicas_at(2) is None
+    assert (trace.layout.replicas_at(2), trace.warnings) == (2, ())
 
 
 def test_every_kind_has_the_size_of_its_full_buffer():
@@ -165,7 +164,7 @@ def test_a_ring_of_messages_is_one_class():
             handle.wait()
         return m.b(y + arrived)
 
-    trace = export(raw(run), 4)
+    trace = export(raw(run, local_parameters="*"), 4)
     (graph,) = trace.graphs
     send, receive = (node for node in graph.nodes if isinstance(node, Send | Receive))
     assert (send.peer, receive.peer) == (Peer("world", 1), Peer("world", 3))
@@ -187,7 +186,7 @@ def test_stages_of_a_large_world_are_told_apart():
             dist.send(z, rank + 32)
         return m.b(y)
 
-    trace = export(raw(run, lambda: dist.new_subgroups(32)[0]), 128)
+    trace = export(raw(run, lambda: dist.new_subgroups(32)[0], local_parameters="*"), 128)
     assert [axis.size for axis in trace.layout.axes] == [32, 4]
     assert trace.layout.graph_of == (0, 1, 1, 2)
     assert replay(trace).iteration_s > 0
@@ -250,9 +249,9 @@ def test_no_collectives_is_plain_data_parallelism():
     assert (trace.graphs, trace.layout) == (plain.graphs, plain.layout)
 
 
-def test_ddp_reduces_only_what_it_wraps():
+def test_ddp_reduces_what_it_wraps_over_its_own_group():
     def factory():
-        model, x = raw(lambda m, x: (dist.all_reduce(x), m.b(m.a(x)))[1])()
+        model, x = raw(lambda m, x: m.b(m.a(x)), local_parameters="a")()
         model.b = nn.parallel.DistributedDataParallel(
             model.b, process_group=dist.new_subgroups(2)[0]
         )
@@ -331,21 +330,7 @@ def test_a_factory_may_choose_its_gpu():
     assert export(factory, 2).graphs == export(models.plain, 2).graphs
 
 
-def test_synchronized_norms_are_a_warning():
-    trace = export(
-        lambda: (nn.Sequential(nn.Linear(4, 4), nn.SyncBatchNorm(4)), torch.ones(2, 4)), 2
-    )
-    assert "without its collectives" in trace.warnings[0]
-
-
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        FullyShardedDataParallel,
-        replicate,
-        lambda model: nn.parallel.DistributedDataParallel(model).register_comm_hook(None, print),
-    ],
-)
+@pytest.mark.parametrize("wrap", [FullyShardedDataParallel, replicate])
 def test_wrappers_whose_collectives_cannot_be_seen_are_refused(wrap):
     with pytest.raises(itercast.ExportError, match="cannot be traced"):
         export(lambda: (wrap(models.Net()), models.tokens()), 2)

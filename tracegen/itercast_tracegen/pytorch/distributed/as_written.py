@@ -5,30 +5,32 @@ along each axis tells whether ranks differ along it, and then all of its positio
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache, partial
 from itertools import combinations
 
 from msgspec.structs import replace
 
 from itercast_schemas.errors import ConfigError, ExportError
 from itercast_schemas.layout import Layout
+from itercast_schemas.nodes import MATRIX_KINDS, Cost
 from itercast_schemas.trace import Graph, Trace
 from itercast_tracegen.options import Progress
+from itercast_tracegen.pytorch.capture import Capture
 from itercast_tracegen.pytorch.distributed.grid import Grid
 from itercast_tracegen.pytorch.distributed.matching import level_all_to_alls
 from itercast_tracegen.pytorch.distributed.naming import Groups, RankNaming, Recorded
 from itercast_tracegen.pytorch.distributed.rank import DistributedRank
+from itercast_tracegen.pytorch.distributed.replicas import find_replicas, sizes_of
 from itercast_tracegen.pytorch.distributed.sharded import CaptureRank
 from itercast_tracegen.pytorch.distributed.world import fake_world
-from itercast_tracegen.pytorch.events import Communicator
+from itercast_tracegen.pytorch.events import Communicator, Recording
 
+_TRIAL_RANKS = 2
 _ALWAYS_WHOLE_RANKS = 8
 _MOST_WHOLE_RANKS = 64
 _MOST_WHOLE_EVENTS = 50_000
 _MOST_RECORDED_RANKS = 256
-_NO_REDUCTION = (
-    "The model has neither FSDP nor DistributedDataParallel, so the trace has only its own "
-    "collectives. Any reduction of gradients that the training loop adds is missing."
-)
 
 
 def trace_as_written(capture: CaptureRank, ranks: int, progress: Progress | None) -> Trace:
@@ -51,7 +53,7 @@ def trace_as_written(capture: CaptureRank, ranks: int, progress: Progress | None
 
 
 def measure_as_written(unmeasured: Trace, measure: CaptureRank, ranks: int) -> Trace:
-    if unmeasured.layout != Layout():
+    if unmeasured.layout.axes != Layout().axes:
         raise ConfigError(
             "--measure cannot be applied to a model that parallelizes itself: the noise in its "
             "times would make every rank a class of its own."
@@ -60,19 +62,45 @@ def measure_as_written(unmeasured: Trace, measure: CaptureRank, ranks: int) -> T
         return measure(DistributedRank()).data_parallel()
 
 
+def trace_unsized(alone: Capture, capture: CaptureRank) -> Trace:
+    """For a model that has asked whether it is distributed, and was told no."""
+    asks = "the model asks whether it is distributed, and as one of several ranks"
+    advice = "Give their number, with --world-size N."
+    try:
+        with fake_world(0, _TRIAL_RANKS):
+            trial = capture(DistributedRank())
+    except ExportError as error:
+        raise ExportError(f"{asks} it runs other code. {advice}\nOn two ranks, {error}") from error
+    recording = trial.recording
+    if not recording.exchanges():
+        if not (recording.wrapped or recording.uses_data_ranks()):
+            return alone.data_parallel()
+        # It has only put on DDP or SyncBatchNorm, which need no size.
+        if _products(recording) == _products(alone.recording):
+            return trial.data_parallel()
+    raise ExportError(f"{asks} it communicates. {advice}")
+
+
+def _products(recording: Recording) -> list[Cost]:
+    return [kernel.cost for kernel in recording.kernels() if kernel.cost.kind in MATRIX_KINDS]
+
+
 class _Recorder:
     def __init__(self, capture: CaptureRank, ranks: int, progress: Progress | None) -> None:
         self.ranks = ranks
         self.recorded: dict[int, Recorded] = {}
         self.rank_was_read = False
         self._capture, self._progress = capture, progress
+        self._all = Communicator(tuple(range(ranks)))
+        self._sizes_alone = cache(partial(_sizes_alone, capture))
 
     def record(self, number: int) -> Recorded:
         if self._progress is not None:
             self._progress(f"recording rank {number}")
         rank = DistributedRank()
         with fake_world(number, self.ranks) as world:
-            self.recorded[number] = Recorded(self._capture(rank), rank)
+            self.recorded[number] = Recorded(self._capture(rank), rank, self._all)
+        rank.replicas = find_replicas(self.recorded[number], number, self._sizes_alone)
         self.rank_was_read |= world.rank_was_read
         return self.recorded[number]
 
@@ -84,10 +112,18 @@ class _Recorder:
         }
 
 
+def _sizes_alone(capture: CaptureRank) -> dict[str, int]:
+    """Empty for a model that cannot run on one rank."""
+    with suppress(ExportError), fake_world(0, 1):
+        return sizes_of(capture(DistributedRank()).recording)
+    return {}
+
+
 def _is_plain(recorded: Recorded, ranks: int) -> bool:
     recording, replicas = recorded.capture.recording, recorded.rank.replicas
     is_partial = any(gradient.partial_over for gradient in recording.gradients().values())
-    reduces_over_all = all(len(group.members) == ranks for group in replicas.values())
+    groups = [replicas.get(parameter.name) for parameter in recording.gradients()]
+    reduces_over_all = ranks == 1 or all(g is not None and len(g.members) == ranks for g in groups)
     return reduces_over_all and not recording.exchanges() and not is_partial
 
 
@@ -135,12 +171,6 @@ def _trace(world: _Recorder) -> Trace:
             "be like them: only a rank's own run would show that it differs."
         )
     is_plain = all(_is_plain(each, world.ranks) for each in recorded)
-    if is_plain:
-        for each in recorded:
-            names = (parameter.name for parameter in each.capture.recording.gradients())
-            each.rank.replicas = dict.fromkeys(names, Communicator(tuple(range(world.ranks))))
-    elif not any(each.data_ranks() for each in recorded):
-        warnings.append(_NO_REDUCTION)
     _check_gradient_dtype(first)
     groups, graphs = world.assemble()
     class_axes = _class_axes(groups.grid, graphs)

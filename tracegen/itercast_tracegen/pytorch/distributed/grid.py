@@ -52,6 +52,11 @@ class Grid:
         places = product(*(range(self.size_of(axis)) for axis in axes))
         return sorted(self.rank_at(axes, place) for place in places)
 
+    def ranks_beside(self, rank: int, kept: Sequence[str]) -> tuple[int, ...]:
+        """All that have this rank's place on the axes `kept`."""
+        first = self.rank_at(kept, self.place(rank, kept))
+        return tuple(first + n for n in self.ranks_along([a for a in self.names if a not in kept]))
+
     def axes_spanned(self, members: Iterable[int]) -> tuple[str, ...]:
         columns = zip(*map(self.place, members), strict=True)
         return tuple(

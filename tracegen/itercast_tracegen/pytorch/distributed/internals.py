@@ -12,7 +12,7 @@ from torch._C import _distributed_c10d
 from torch.distributed import _functional_collectives, distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, _redistribute, debug
+from torch.distributed.tensor import DTensor, _redistribute, debug, placement_types
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from itercast_tracegen.pytorch.events import Communicator
@@ -25,19 +25,43 @@ FAKE_BACKEND = "fake"
 
 def start_fake_group(rank: int, size: int) -> None:
     dist.init_process_group(FAKE_BACKEND, rank=rank, world_size=size, store=FakeStore())
+    _call_it_nccl(dist.group.WORLD)
+
+
+def _call_it_nccl(group: Any) -> None:
+    """Code chooses its collectives by the backend, and torch's own does too."""
+    world = distributed_c10d._world
+    if group in world.pg_map:
+        world.pg_map[group] = (dist.Backend.NCCL, world.pg_map[group][1])
+        world.pg_backend_config[group] = f"cuda:{dist.Backend.NCCL}"
 
 
 @contextmanager
 def only_fake_groups() -> Iterator[None]:
-    """A group that asks for NCCL or gloo would wait for peers that do not exist."""
+    """A real group would wait for peers that do not exist. These only pass for NCCL's."""
     create: Callable[..., Any] = distributed_c10d._new_process_group_helper
 
     def create_fake(size: int, rank: int, ranks: Any, _backend: Any, *args: Any, **kw: Any) -> Any:
         kw |= {"backend_options": None, "device_id": None}
-        return create(size, rank, ranks, dist.Backend(FAKE_BACKEND), *args, **kw)
+        group, store = create(size, rank, ranks, dist.Backend(FAKE_BACKEND), *args, **kw)
+        _call_it_nccl(group)
+        return group, store
 
-    with patched(distributed_c10d, "_new_process_group_helper", create_fake):
+    with (
+        patched(distributed_c10d, "_new_process_group_helper", create_fake),
+        patched(distributed_c10d, "_get_default_timeout", lambda _: dist.default_pg_timeout),
+        patched(dist, "is_nccl_available", lambda: True),
+        patched(dist.ProcessGroup, "_get_backend_name", lambda _: dist.Backend.NCCL),
+        patched(dist.ProcessGroup, "name", lambda _: dist.Backend.NCCL),
+        patched(placement_types, "shard_dim_alltoall", _reshard),
+    ):
         yield
+
+
+def _reshard(tensor: Tensor, gather_dim: int, shard_dim: int, mesh: DeviceMesh, axis: int) -> Any:
+    """On a mesh of CPUs, DTensor would gather the whole tensor and not use an all-to-all."""
+    name = mesh.get_group(axis).group_name
+    return torch.ops._dtensor.shard_dim_alltoall(tensor, gather_dim, shard_dim, name)
 
 
 def communicator_of(group: Any) -> Communicator:
@@ -109,11 +133,6 @@ def gradient_hooks(parameter: Tensor) -> tuple[list[Any], list[Any]]:
     """Those that run before its gradient is stored, and those that run after."""
     before, after = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
     return list((before or {}).values()), list((after or {}).values())
-
-
-def ddp_parameters(wrapper: nn.parallel.DistributedDataParallel) -> list[Tensor]:
-    ignored = set(getattr(wrapper.module, "_ddp_params_and_buffers_to_ignore", ()))
-    return [each for name, each in wrapper.module.named_parameters() if name not in ignored]
 
 
 def _fsdp_groups(root: nn.Module) -> list[Any]:

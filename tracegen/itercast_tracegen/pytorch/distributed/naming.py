@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 from itercast_schemas.layout import DATA_PARALLEL, Group
 from itercast_schemas.nodes import CollectiveKind, Peer
+from itercast_tracegen.pytorch.assembly import LOCAL
 from itercast_tracegen.pytorch.capture import Capture
 from itercast_tracegen.pytorch.distributed.grid import WORLD, Grid, disjoint_families
 from itercast_tracegen.pytorch.distributed.rank import DistributedRank
-from itercast_tracegen.pytorch.distributed.sharded import LOCAL
-from itercast_tracegen.pytorch.events import Communicator, Exchange, GradientReady
+from itercast_tracegen.pytorch.events import DATA_RANKS, Communicator, Exchange, GradientReady
 
 _MESH_DIMENSION = "mesh_"
 
@@ -18,15 +18,20 @@ _MESH_DIMENSION = "mesh_"
 class Recorded:
     capture: Capture
     rank: DistributedRank
+    world: Communicator
+
+    def resolved(self, group: Communicator) -> Communicator:
+        return self.world if group == DATA_RANKS else group
 
     def gradient_group(self, event: GradientReady) -> Communicator | None:
-        """A DDP wrapper sums its gradients, and an optimizer one that DTensor leaves partial."""
+        """Replicas sum their gradients, and an optimizer one that DTensor leaves partial."""
         partial = Communicator(event.partial_over) if event.partial_over else None
         return self.rank.replicas.get(event.parameter.name, partial)
 
     def communicators(self) -> list[Communicator]:
         recording = self.capture.recording
         used = [e.group for e in recording.exchanges() if isinstance(e.kind, CollectiveKind)]
+        used += [self.world] if recording.uses_data_ranks() else []
         reducing = filter(None, map(self.gradient_group, recording.gradients().values()))
         return list(dict.fromkeys([*used, *reducing]))
 
@@ -90,7 +95,7 @@ class RankNaming:
     recorded: Recorded
 
     def group(self, exchange: Exchange) -> str:
-        return self.groups.name(exchange.group)
+        return self.groups.name(self.recorded.resolved(exchange.group))
 
     def peer(self, exchange: Exchange) -> Peer:
         assert exchange.peer is not None

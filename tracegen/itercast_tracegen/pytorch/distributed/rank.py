@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from itercast_schemas.errors import ExportError
 from itercast_tracegen.pytorch import internals as torch_internals
 from itercast_tracegen.pytorch.attention import ATTENTION
+from itercast_tracegen.pytorch.borrowing import matching
 from itercast_tracegen.pytorch.distributed import dtensors, internals
 from itercast_tracegen.pytorch.distributed.exchanges import Exchanges
 from itercast_tracegen.pytorch.distributed.streams import Streams
@@ -35,7 +36,11 @@ class DistributedRank:
     gradient_axes: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """By parameter, where the module declares them."""
     replicas: dict[str, Communicator] = field(default_factory=dict)
-    """By parameter: the group of the DistributedDataParallel wrapper around it."""
+    """By parameter: the ranks over which its gradient is summed after backward has made it."""
+    local: set[str] | None = None
+    """Those that the module's `local_parameters` matches, if it declares any."""
+    mesh_ranks: list[tuple[int, ...]] = field(default_factory=list)
+    """The meshes of the DTensor parameters that FSDP does not manage."""
     fsdp_ranks: tuple[int, ...] = ()
     """The ranks over which FSDP spreads the batch."""
     padded: set[str] = field(default_factory=set)
@@ -53,7 +58,7 @@ class DistributedRank:
         for hook in after:
             stand_in.register_post_accumulate_grad_hook(hook)
 
-    def prepare(self, parts: list[nn.Module], root: nn.Module, warnings: list[str]) -> None:
+    def prepare(self, root: nn.Module, warnings: list[str]) -> None:
         if self.shard is not None:
             _shard_keeping_ties(root, self.shard)
             warnings += _gaps_in_plan(root)
@@ -64,10 +69,13 @@ class DistributedRank:
         if meshes := internals.fsdp_meshes(root):
             widest = max(meshes, key=lambda mesh: mesh.size())
             self.fsdp_ranks = tuple(sorted(widest.mesh.flatten().tolist()))
-        for part in parts:
-            if isinstance(part, nn.parallel.DistributedDataParallel):
-                group = internals.communicator_of(part.process_group)
-                self.replicas |= {names[each]: group for each in internals.ddp_parameters(part)}
+        own = [p for p, name in names.items() if isinstance(p, DTensor) and name not in self.padded]
+        used = dict.fromkeys(parameter.device_mesh for parameter in own)
+        self.mesh_ranks = [tuple(sorted(mesh.mesh.flatten().tolist())) for mesh in used]
+        self.local = _declared_local(root)
+
+    def communicator(self, group: Any) -> Communicator:
+        return internals.communicator_of(group)
 
     @contextmanager
     def communicating(self, recorder: Recorder) -> Iterator[None]:
@@ -84,6 +92,14 @@ class DistributedRank:
             Streams(recorder).recording(),
         ):
             yield
+
+
+def _declared_local(root: nn.Module) -> set[str] | None:
+    patterns = getattr(root, "local_parameters", None)
+    if patterns is None or callable(patterns):
+        return None
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    return {name for each in patterns for name in matching(root, each, "local_parameters")}
 
 
 def _shard_keeping_ties(root: nn.Module, shard: Sharder) -> None:

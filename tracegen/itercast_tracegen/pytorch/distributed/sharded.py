@@ -15,16 +15,15 @@ from itercast_schemas.layout import (
 from itercast_schemas.nodes import Peer
 from itercast_schemas.trace import Trace
 from itercast_tracegen.options import ExportOptions
+from itercast_tracegen.pytorch.assembly import LOCAL
 from itercast_tracegen.pytorch.capture import Capture
 from itercast_tracegen.pytorch.distributed.grid import Grid
 from itercast_tracegen.pytorch.distributed.matching import level_all_to_alls
 from itercast_tracegen.pytorch.distributed.rank import DistributedRank, Sharder
 from itercast_tracegen.pytorch.distributed.world import fake_world
-from itercast_tracegen.pytorch.events import Exchange, GradientReady
+from itercast_tracegen.pytorch.events import DATA_RANKS, Exchange, GradientReady
 
 CaptureRank: TypeAlias = Callable[[DistributedRank], Capture]
-LOCAL = "local"
-"""The group of one rank, for gradients that need no reduction."""
 
 
 def trace_sharded(
@@ -109,6 +108,8 @@ class _Naming:
         self._groups, self._rank = groups, rank
 
     def group(self, exchange: Exchange) -> str:
+        if exchange.group == DATA_RANKS:
+            return DATA_PARALLEL
         return self._groups.of_members(exchange.group.members)
 
     def peer(self, exchange: Exchange) -> Peer:

@@ -1,0 +1,79 @@
+"""Finds the ranks that sum each gradient of a model that is traced as it stands."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from itercast_schemas.errors import ExportError
+from itercast_schemas.nodes import CollectiveKind
+from itercast_tracegen.pytorch.distributed.data_flow import reduced_by_model, sign_of_sharding
+from itercast_tracegen.pytorch.distributed.grid import Grid
+from itercast_tracegen.pytorch.distributed.naming import Recorded
+from itercast_tracegen.pytorch.events import Communicator, Exchange, Recording
+from itercast_tracegen.pytorch.failures import some_of
+
+
+def find_replicas(
+    recorded: Recorded, number: int, sizes_alone: Callable[[], dict[str, int]]
+) -> dict[str, Communicator]:
+    """A gradient that nothing reduces is data parallel, unless its parameter may be a shard.
+
+    `sizes_alone` gives the elements of each parameter in a world of one rank.
+    """
+    recording, rank = recorded.capture.recording, recorded.rank
+    replicas = {
+        name: recorded.resolved(wrapping.group)
+        for name, wrapping in recording.wrapped.items()
+        if wrapping.group is not None
+    }
+    settled = {*recording.wrapped, *rank.padded, *(rank.local or ()), *reduced_by_model(recording)}
+    left = {p.name: event for p, event in recording.gradients().items() if p.name not in settled}
+    if not left:
+        return replicas
+    if rank.local is None and (doubt := _doubt(recorded, set(left), sizes_alone)):
+        if replicas or rank.fsdp_ranks:
+            # What the wrappers leave out beside such calls is sharded, as DLRM's tables are.
+            return replicas
+        raise ExportError(
+            f"nothing reduces the gradients of {some_of(list(left))}, and the model may have "
+            f"sharded them by hand: {doubt}. Give the module an attribute local_parameters, with "
+            'the patterns of those that no rank sums: ["experts"], ["*"] for all, or [] for none. '
+            "The others are data parallel. For fewer ranks, wrap them in DistributedDataParallel."
+        )
+    grid = Grid.fitting(len(recorded.world.members), rank.mesh_ranks)
+    # The ranks of a DTensor's mesh work on the same samples.
+    sharing = {axis for mesh in rank.mesh_ranks for axis in grid.axes_spanned(mesh)}
+    for partial_over in {event.partial_over for event in left.values()}:
+        kept = list(sharing.difference(grid.axes_spanned(partial_over or (number,))))
+        members = grid.ranks_beside(number, kept)
+        if len(members) > 1 and set(members) != set(partial_over):
+            names = (name for name, event in left.items() if event.partial_over == partial_over)
+            replicas |= dict.fromkeys(names, Communicator(members))
+    return replicas
+
+
+def _doubt(recorded: Recorded, names: set[str], sizes_alone: Callable[[], dict[str, int]]) -> str:
+    recording, meshes = recorded.capture.recording, recorded.rank.mesh_ranks
+
+    def is_explained(event: object) -> bool:
+        """DTensor's placements say what its collectives mean, and FSDP's are for its weights."""
+        if not isinstance(event, Exchange):
+            return False
+        gathers = event.kind is CollectiveKind.ALL_GATHER
+        spans = [*meshes, recorded.rank.fsdp_ranks] if gathers else meshes
+        return any(set(span).issuperset(event.group.members) for span in spans)
+
+    events = [event for event in recording.events if not is_explained(event)]
+    if call := sign_of_sharding(replace(recording, events=events)):
+        kind = call.kind.value if isinstance(call.kind, CollectiveKind) else "message"
+        return f"the {kind} in {call.layer or 'its forward pass'} carries weights or activations"
+    if not recording.exchanges() or meshes:
+        return ""
+    alone = sizes_alone()
+    changed = [
+        n for n, size in sizes_of(recording).items() if n in names and alone.get(n, size) != size
+    ]
+    return f"the size of {changed[0]} depends on the number of ranks" if changed else ""
+
+
+def sizes_of(recording: Recording) -> dict[str, int]:
+    return {parameter.name: parameter.elements for parameter in recording.gradients()}
