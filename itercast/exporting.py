@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     import torch
 
 _INPUT_SPEC = re.compile(r"(?:scalar|([1-9]\d*(?:x[1-9]\d*)*))(?::(\w+))?")
-_ENCLOSING_AUTOCAST = "The torch.autocast around this export is ignored. Pass autocast=True."
 
 
 def export(
@@ -114,20 +114,23 @@ def export(
             raise ConfigError("example_inputs go with a module. For a name or file, use inputs=.")
         trace = _export_named(model, options, plan, cache, progress)
     else:
-        trace = _export_object(model, example_inputs, options, plan, progress)
-    if trace.provenance.source == "pytorch" and not autocast and _is_under_autocast():
-        trace = replace(trace, warnings=(*trace.warnings, _ENCLOSING_AUTOCAST))
+        trace = _within_autocast(
+            lambda asked: _export_object(model, example_inputs, asked, plan, progress), options
+        )
     trace = parallelize(trace, plan)
     versions = trace.provenance.versions | {"itercast": __version__}
     return replace(trace, provenance=replace(trace.provenance, versions=versions))
 
 
-def _is_under_autocast() -> bool:
+def _within_autocast(make: Callable[[ExportOptions], Trace], options: ExportOptions) -> Trace:
+    """A `torch.autocast` around the export counts, as it would around a training step."""
     if not sys.modules.get("torch"):
-        return False
-    from itercast_tracegen.pytorch.isolation import is_under_autocast
+        return make(options)
+    from itercast_tracegen.pytorch.autocast import with_enclosing_autocast
 
-    return is_under_autocast()
+    options, warnings = with_enclosing_autocast(options)
+    trace = make(options)
+    return replace(trace, warnings=(*trace.warnings, *warnings))
 
 
 def _shards(plan: ParallelPlan, axis: str) -> int | None:
@@ -165,7 +168,7 @@ def _export_named(
     if source in (Source.CHAKRA, Source.PROFILER, Source.ASTRA_WORKLOAD):
         raise ExportError(
             f"{text} is {source.value}, which needs no export: every command takes it as TRACE. "
-            f"To store it, run: itercast convert {text} -o model.etz"
+            f"To store it, run: itercast convert {shlex.quote(text)} -o model.etz"
         )
     if options.is_sharded and source in (Source.TABLE, Source.ONNX):
         raise ConfigError(
@@ -181,6 +184,19 @@ def _export_named(
         from itercast_tracegen.onnx import trace_onnx
 
         return trace_onnx(Path(text), options, progress=progress)
+    return _within_autocast(
+        lambda asked: _export_named_module(source, text, asked, plan, cache, progress), options
+    )
+
+
+def _export_named_module(
+    source: Source,
+    text: str,
+    options: ExportOptions,
+    plan: ParallelPlan,
+    cache: bool,
+    progress: Progress | None,
+) -> Trace:
     if source is Source.WORKLOAD:
         return export_workload(text, options, plan, cache, progress)
     require("torch", extra="hf" if source is Source.HUGGING_FACE else "torch")

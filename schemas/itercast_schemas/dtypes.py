@@ -22,6 +22,11 @@ DTYPE_BITS = {
     "bool": 8,
 }
 TRAINING_DTYPES = ("fp32", "fp16", "bf16")
+# A matrix operator in plain "fp32" computes as torch does by default. These two say otherwise.
+TF32 = "tf32"
+"""The dtype of a product of fp32 matrices that may use TF32."""
+FP32_WITHOUT_TF32 = "fp32-ieee"
+"""The dtype of an fp32 convolution or recurrent cell that may not."""
 
 
 def size_bytes(elements: int, dtype: str) -> int:

@@ -12,6 +12,11 @@ def matmul(batch: int, m: int, n: int, k: int, dtype: str, moved_bytes: int) -> 
     return _products(OperatorKind.MATMUL, (batch, m, n, k), dtype, moved_bytes)
 
 
+def counted(flops: int, dtype: str, moved_bytes: int) -> Cost:
+    """Matrix work of which only the FLOPs are known, and no shape."""
+    return Cost(kind=OperatorKind.MATMUL, dtype=dtype, flops=flops, moved_bytes=moved_bytes)
+
+
 def convolution(positions: int, weight: Shape, groups: int, dtype: str, moved_bytes: int) -> Cost:
     """One pass: the forward, the input's gradient or the weight's gradient, which cost the same.
 

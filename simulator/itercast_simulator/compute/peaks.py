@@ -1,18 +1,23 @@
 """The published rate that applies to an operator."""
 
+from itercast_schemas.dtypes import FP32_WITHOUT_TF32, TF32
 from itercast_schemas.nodes import MATRIX_KINDS, Cost, OperatorKind
 from itercast_simulator.system.model import Accelerator
 
 # PyTorch lets cuDNN use TF32 by default, and keeps plain matrix products in full fp32.
 _TF32_KINDS = (OperatorKind.CONVOLUTION, OperatorKind.RECURRENT)
+# A complex multiply-add is four real ones.
+_COMPLEX_PARTS = {"complex64": "fp32", "complex128": "fp64"}
 
 
 def matrix_peak(cost: Cost, accelerator: Accelerator) -> float | None:
     """FLOP/s for a matrix operator, or None if the accelerator lists none for its dtype."""
-    peaks = accelerator.matrix_flops_per_s
-    if cost.dtype == "fp32" and cost.kind in _TF32_KINDS and "tf32" in peaks:
-        return peaks["tf32"]
-    return peaks.get(cost.dtype)
+    peaks, dtype = accelerator.matrix_flops_per_s, cost.dtype
+    if dtype == TF32 or (dtype == "fp32" and cost.kind in _TF32_KINDS):
+        return peaks.get(TF32, peaks.get("fp32"))
+    if dtype not in peaks and _COMPLEX_PARTS.get(dtype) in peaks:
+        return peaks[_COMPLEX_PARTS[dtype]] / 4
+    return peaks.get("fp32" if dtype == FP32_WITHOUT_TF32 else dtype)
 
 
 def vector_peak(accelerator: Accelerator) -> float:

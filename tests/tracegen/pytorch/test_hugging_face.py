@@ -81,7 +81,7 @@ def test_inferred_inputs(export, stored, options, inputs):
     assert result.warnings == ()
 
 
-@pytest.mark.parametrize("attention", [None, "eager"])
+@pytest.mark.parametrize("attention", [None, "eager", "fused"])
 @pytest.mark.parametrize(
     "stored",
     [
@@ -91,11 +91,11 @@ def test_inferred_inputs(export, stored, options, inputs):
         {"output_attentions": True},
     ],
 )
-def test_the_option_decides_the_attention(export, stored, attention):
+def test_the_configuration_decides_the_attention_unless_the_option_does(export, stored, attention):
     result = export(LLAMA | stored, seq_len=4, attention=attention)
-    assert len(kernels(result, "attention")) == (0 if attention else 2)
-    overruled = not attention and "flash_attention_2" not in stored.values()
-    assert ["--attention decides" in warning for warning in result.warnings] == [True] * overruled
+    expected = attention or ("fused" if "flash_attention_2" in stored.values() else "eager")
+    assert len(kernels(result, "attention")) == (2 if expected == "fused" else 0)
+    assert (result.provenance.options["attention"], result.warnings) == (expected, ())
 
 
 def test_a_slow_path_is_reported_every_time(export):
@@ -120,7 +120,8 @@ def test_tokens_differ_and_are_ordinary():
 def test_assumptions_are_reported(export):
     result = export({**WHISPER, "encoder_layerdrop": 0.99})
     assert result.warnings == (
-        "encoder_layerdrop=0.99 is ignored: the step runs every layer.",
+        "encoder_layerdrop=0.99 skips layers at random, so steps differ. The trace is the "
+        "longest step, with every layer.",
         "Assumed --seq-len 128.",
     )
 
@@ -139,11 +140,6 @@ def test_assumptions_are_reported(export):
 def test_bad_requests(export, stored, options, message):
     with pytest.raises((ConfigError, ExportError), match=message):
         export(stored, **options)
-
-
-def test_a_folder_without_a_configuration(tmp_path):
-    with pytest.raises(ExportError, match=r"no config\.json"):
-        trace_hugging_face(str(tmp_path), ExportOptions())
 
 
 def test_remote_code_runs_only_when_trusted(export, tmp_path, monkeypatch):

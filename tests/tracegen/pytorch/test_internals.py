@@ -9,7 +9,9 @@ from torch import nn
 from itercast_tracegen.pytorch import cost_rules, internals
 from itercast_tracegen.pytorch.attention import ATTENTION
 from itercast_tracegen.pytorch.operator_kinds import STREAMING_KINDS
+from itercast_tracegen.pytorch.product_rules import PRODUCT_RULES
 from itercast_tracegen.pytorch.recurrent import RECURRENT
+from itercast_tracegen.pytorch.solver_rules import SOLVER_FLOPS
 
 aten = torch.ops.aten
 
@@ -63,7 +65,8 @@ def test_the_replaced_operators_are_composite():
 
 def test_every_rule_names_an_operator():
     # Those of FSDP have a test beside the other interfaces of torch.distributed.
-    names = [name for name in (*STREAMING_KINDS, *cost_rules._RULES) if "::" not in name]
+    ruled = (*STREAMING_KINDS, *cost_rules._RULES, *PRODUCT_RULES, *SOLVER_FLOPS)
+    names = [name for name in ruled if "::" not in name]
     assert [
         name for name in names if not hasattr(aten, name) and not hasattr(aten, f"{name}_")
     ] == []

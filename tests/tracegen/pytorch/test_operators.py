@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from itercast_schemas.errors import ConfigError, ExportError
-from itercast_schemas.nodes import CollectiveKind, OperatorKind
+from itercast_schemas.nodes import CollectiveKind
 from tracegen.pytorch.helpers import Model, flops, gradient_sizes, gradients, kernels, trace
 
 
@@ -154,13 +154,6 @@ def test_an_update_in_place_moves_only_the_rows_that_it_addresses():
     )
     (update,) = kernels(trace(module, torch.ones(2, 4)), "index_add_")
     assert update.cost.moved_bytes == 3 * (2 * 4 * 4) + 2 * 8
-
-
-def test_an_operator_without_a_rule_is_named():
-    module = Model(lambda m, x: torch.fft.rfft(m.a(x)).abs(), a=nn.Linear(4, 4))
-    result = trace(module, torch.ones(2, 4))
-    assert "No cost rule for _fft_r2c (1x)" in result.warnings[0]
-    assert kernels(result, "_fft_r2c")[0].cost.kind is OperatorKind.OTHER
 
 
 def test_common_layers_all_have_rules():

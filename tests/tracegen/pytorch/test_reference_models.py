@@ -134,7 +134,7 @@ def test_counts_are_exact(name, expected):
     assert sum(g.size_bytes for g in gradients(result)) == entry["gradient_bytes"]
     assert flops(result, "forward") == entry["flops_forward"]
     assert flops(result) == entry["flops_forward_backward"]
-    assert len(result.warnings) == options.autocast
+    assert result.warnings == ()
     if "ddp" in entry:
         buckets = ddp_buckets(result)
         sizes = [sum(g.size_bytes for g in bucket) for bucket in buckets]

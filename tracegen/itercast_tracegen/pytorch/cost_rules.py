@@ -2,30 +2,56 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from typing import SupportsFloat
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
+from torch.utils.flop_counter import flop_registry
 
+from itercast_schemas.errors import ExportError
 from itercast_schemas.nodes import Cost, OperatorKind
 from itercast_tracegen import costs
+from itercast_tracegen.pytorch import internals
 from itercast_tracegen.pytorch.internals import Op, sparse_values
 from itercast_tracegen.pytorch.operator_kinds import OVERWRITES, STREAMING_KINDS
 from itercast_tracegen.pytorch.operators import Call, facts_of, names
-from itercast_tracegen.pytorch.tensors import dtype_name, is_sparse, operands, touched_bytes
+from itercast_tracegen.pytorch.precision import at_current_precision
+from itercast_tracegen.pytorch.product_rules import PRODUCT_RULES
+from itercast_tracegen.pytorch.solver_rules import SOLVER_FLOPS
+from itercast_tracegen.pytorch.tensors import dtype_name, is_sparse, operands, total_bytes
 
 _Rule = Callable[[Call, list[Tensor]], Cost]
 
 
 def cost_of(call: Call, outputs: list[Tensor]) -> Cost:
     """`outputs` are the tensors that the call wrote. Its kind is OTHER if there is no rule."""
-    rule = _RULES.get(call.facts.name.removesuffix("_"), _streaming)
-    return rule(call, outputs)
+    name = call.facts.name.removesuffix("_")
+    if name in PRODUCT_RULES:
+        return at_current_precision(PRODUCT_RULES[name](call, outputs, _moved_bytes(call, outputs)))
+    if name in SOLVER_FLOPS:
+        return _by_formula(call, outputs, SOLVER_FLOPS[name](call, outputs))
+    if name in _RULES:
+        return _RULES[name](call, outputs)
+    if (flops := _registered_flops(call, outputs)) is None:
+        return _streaming(call, outputs)
+    if _kind_of(call.op) is not OperatorKind.OTHER:
+        return replace(_streaming(call, outputs), flops=flops)
+    return at_current_precision(_by_formula(call, outputs, flops))
 
 
-def total_bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(map(touched_bytes, tensors))
+def _registered_flops(call: Call, outputs: list[Tensor]) -> int | None:
+    formula = flop_registry.get(call.op.overloadpacket)
+    if formula is None:
+        return None
+    flops = formula(*call.args, **call.kwargs, out_val=internals.result_of(call.op, outputs))
+    if not isinstance(flops, SupportsFloat) or not 0 <= float(flops) < 2**63:
+        raise ExportError(
+            f"the FLOP formula that is registered for {call.facts.name} returned {flops!r:.60}. "
+            "It must return a number from 0 to 2^63."
+        )
+    return round(float(flops))
 
 
 def _moved_bytes(call: Call, outputs: list[Tensor]) -> int:
@@ -65,76 +91,27 @@ def _streaming(call: Call, outputs: list[Tensor], kind: OperatorKind | None = No
     )
 
 
-def _product(first: int) -> _Rule:
-    """Matrix and vector products, whose factors are the arguments from `first` on."""
-
-    def rule(call: Call, outputs: list[Tensor]) -> Cost:
-        left, right = call.args[first : first + 2]
-        if is_sparse(left) or is_sparse(right):
-            return _streaming(call, outputs, OperatorKind.OTHER)
-        batch, m, k = (1, 1, *left.shape)[-3:]
-        n = right.shape[-1] if right.dim() > 1 else 1
-        return costs.matmul(batch, m, n, k, dtype_name(left.dtype), _moved_bytes(call, outputs))
-
-    return rule
+def _by_formula(call: Call, outputs: list[Tensor], flops: float) -> Cost:
+    """The factors decide the rate, and they are larger than any scale or bias."""
+    tensors = call.inputs or outputs
+    factor = max(tensors, key=lambda tensor: (tensor.is_floating_point(), tensor.numel()))
+    return costs.counted(round(flops), dtype_name(factor.dtype), _moved_bytes(call, outputs))
 
 
-def _grouped_product(call: Call, outputs: list[Tensor]) -> Cost:
-    """One dimension is split among the groups. How it is split does not change the FLOPs."""
-    left, right = call.args[:2]
-    sizes = [left.shape[-2], right.shape[-1], left.shape[-1]]
-    split = {(2, 3): 0, (3, 2): 1, (2, 2): 2}.get((left.dim(), right.dim()))
-    groups = len(left) if split is None else len(call["offs"])
-    flops = 2 * math.prod(sizes) * (groups if split is None else 1)
-    if split is not None:
-        sizes[split] = math.ceil(sizes[split] / groups)
-    m, n, k = sizes
-    cost = costs.matmul(groups, m, n, k, dtype_name(left.dtype), _moved_bytes(call, outputs))
-    return replace(cost, flops=flops)
-
-
-def _trilinear(call: Call, outputs: list[Tensor]) -> Cost:
-    """`nn.Bilinear` and its gradients: one multiply-add for each point of the joint index space."""
-    shapes = []
-    for tensor, inserted in zip(call.args[:3], call.args[3:6], strict=True):
-        sizes = iter(tensor.shape)
-        rank = tensor.dim() + len(inserted)
-        shapes.append([1 if dim in inserted else next(sizes) for dim in range(rank)])
-    m, *middle, k = torch.broadcast_shapes(*shapes)
-    dtype = dtype_name(outputs[0].dtype)
-    return costs.matmul(1, m, math.prod(middle), k, dtype, _moved_bytes(call, outputs))
+def _fourier_transform(call: Call, outputs: list[Tensor]) -> Cost:
+    """The usual count: 5 N log2 N for N complex points, and half of it for real ones."""
+    signal = outputs[0] if call.facts.name == "_fft_c2r" else call.args[0]
+    points = math.prod(signal.shape[dim] for dim in call["dim"])
+    flops = (5 if signal.is_complex() else 2.5) * signal.numel() * math.log2(points)
+    return replace(_streaming(call, outputs, OperatorKind.REDUCTION), flops=round(flops))
 
 
 def _distances(call: Call, outputs: list[Tensor]) -> Cost:
-    *batch, m, n = outputs[0].shape
-    k, dtype = call.args[0].shape[-1], dtype_name(outputs[0].dtype)
-    return costs.matmul(math.prod(batch), m, n, k, dtype, _moved_bytes(call, outputs))
-
-
-def _convolution_pass(call: Call, output: Tensor, moved_bytes: int) -> Cost:
-    weight = call["weight"]
-    swept = call["input"] if call["transposed"] else output
-    positions = swept.shape[0] * math.prod(swept.shape[2:])
-    dtype = dtype_name(weight.dtype)
-    return costs.convolution(positions, tuple(weight.shape), call["groups"], dtype, moved_bytes)
-
-
-def _convolution(call: Call, outputs: list[Tensor]) -> Cost:
-    return _convolution_pass(call, outputs[0], _moved_bytes(call, outputs))
-
-
-def _convolution_backward(call: Call, outputs: list[Tensor]) -> Cost:
-    """The input's gradient and the weight's are a pass each, over the output's gradient."""
-    gradient = call["grad_output"]
-    for_input, for_weight, _ = call["output_mask"]
-    passes = for_input + for_weight
-    read = [gradient] * max(passes, 1) + [call["weight"]] * for_input + [call["input"]] * for_weight
-    moved_bytes = total_bytes(read + outputs)
-    if not passes:
-        dtype = dtype_name(gradient.dtype)
-        return costs.streaming(OperatorKind.REDUCTION, gradient.numel(), dtype, moved_bytes)
-    cost = _convolution_pass(call, gradient, moved_bytes)
-    return replace(cost, flops=passes * cost.flops, gemm=(passes * cost.gemm[0], *cost.gemm[1:]))
+    """A difference, a power and a sum for each coordinate of each pair, on the vector units."""
+    is_backward = call.facts.name.endswith("_backward")
+    pairs, points = call.args[:2] if is_backward else (outputs[0], call.args[0])
+    flops = 3 * pairs.numel() * points.shape[-1]
+    return replace(_streaming(call, outputs, OperatorKind.REDUCTION), flops=flops)
 
 
 def _look_up(call: Call, outputs: list[Tensor], elements_read: int) -> Cost:
@@ -188,13 +165,8 @@ def _elements_indexed(target: Tensor, indices: list[Tensor | None]) -> int:
 _RULES: dict[str, _Rule] = {
     name: rule
     for text, rule in {
-        "mm bmm mv dot vdot _int_mm _scaled_mm": _product(0),
-        "addmm baddbmm addbmm addmv _addmm_activation": _product(1),
-        "_grouped_mm": _grouped_product,
-        "_trilinear": _trilinear,
-        "_euclidean_dist": _distances,
-        "convolution _convolution": _convolution,
-        "convolution_backward": _convolution_backward,
+        "_fft_c2c _fft_r2c _fft_c2r": _fourier_transform,
+        "_cdist_forward _cdist_backward _pdist_forward _pdist_backward": _distances,
         "embedding index _unsafe_index index_select gather take": _gather,
         "_embedding_bag _embedding_bag_forward_only": _embedding_bag,
         "nll_loss_forward nll_loss2d_forward": _picked_loss,

@@ -19,14 +19,18 @@ _INSTALLED = ("site-packages", "dist-packages")
 
 
 @contextmanager
-def user_code(doing: str, *passing: type[Exception]) -> Iterator[None]:
-    """Report a failure as an ExportError, unless it is ours already or one of `passing`."""
+def user_code(doing: str, *passing: type[Exception], located: bool = True) -> Iterator[None]:
+    """Report a failure as an ExportError, unless it is ours already or one of `passing`.
+
+    It is `located` in the code unless none of that code is the user's.
+    """
     try:
         yield
     except (Exception, SystemExit) as error:
         if isinstance(error, (ItercastError, *passing)):
             raise
-        raise ExportError(f"{doing} failed: {_summary(error)}{source_lines(error)}") from error
+        where = source_lines(error) if located else ""
+        raise ExportError(f"{doing} failed: {_summary(error)}{where}") from error
 
 
 def source_lines(error: BaseException) -> str:

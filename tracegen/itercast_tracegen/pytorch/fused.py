@@ -10,9 +10,8 @@ from torch import Tensor
 from itercast_schemas.nodes import Cost
 from itercast_tracegen.pytorch import internals
 from itercast_tracegen.pytorch.clocks import Elapsed, timed
-from itercast_tracegen.pytorch.cost_rules import total_bytes
 from itercast_tracegen.pytorch.recorder import Recorder
-from itercast_tracegen.pytorch.tensors import Form, operands
+from itercast_tracegen.pytorch.tensors import Form, operands, total_bytes
 
 
 @dataclass(frozen=True)

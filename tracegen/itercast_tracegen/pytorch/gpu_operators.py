@@ -13,12 +13,11 @@ from itercast_tracegen import costs
 from itercast_tracegen.pytorch import internals
 from itercast_tracegen.pytorch.attention import ATTENTION, Attention
 from itercast_tracegen.pytorch.clocks import timed
-from itercast_tracegen.pytorch.cost_rules import total_bytes
 from itercast_tracegen.pytorch.fused import Fused
 from itercast_tracegen.pytorch.internals import Op
 from itercast_tracegen.pytorch.recorder import Recorder
 from itercast_tracegen.pytorch.recurrent import RECURRENT, run_recurrent
-from itercast_tracegen.pytorch.tensors import Form, dtype_name
+from itercast_tracegen.pytorch.tensors import Form, dtype_name, total_bytes
 from itercast_tracegen.pytorch.weightless import sparse_rows
 
 _DROPOUT = torch.ops.aten.dropout.default

@@ -19,6 +19,7 @@ from itercast_tracegen.pytorch.export import (
     trace_shards,
 )
 from itercast_tracegen.pytorch.failures import user_code
+from itercast_tracegen.pytorch.hub_errors import explaining_hub_errors
 from itercast_tracegen.pytorch.hugging_face_inputs import InputPlan, configs_within
 from itercast_tracegen.pytorch.isolation import isolated
 from itercast_tracegen.pytorch.losses import NO_OWN_LOSS
@@ -37,10 +38,17 @@ def trace_hugging_face(
         progress("reading the configuration")
     is_local = Path(id_or_folder).exists()
     name = f"hf:{Path(id_or_folder).resolve().name if is_local else id_or_folder}"
-    with isolated(), user_code(f"reading the configuration of {name}"):
+    reading = user_code(f"reading the configuration of {name}", located=options.trust_remote_code)
+    with isolated(), reading, explaining_hub_errors(id_or_folder):
         version = _transformers().__version__
         config = _read_config(id_or_folder, options)
         model_class = _model_class(config, id_or_folder, options)
+        if (
+            not options.attention
+            and model_class._supports_sdpa
+            and _asks_for_eager(config, options)
+        ):
+            options = dataclasses.replace(options, attention="eager")
         warnings = _prepare_for_training(config, options)
         plan = InputPlan(model_class, config, options)
         inputs = plan.inputs()
@@ -80,7 +88,10 @@ def _transformers() -> Any:
     try:
         import transformers
     except ImportError as error:
-        raise ExportError("hf: models need transformers: pip install 'itercast[hf]'.") from error
+        raise ExportError(
+            f"hf: models need transformers, which cannot be imported: {error}. "
+            "Run: python -m pip install transformers"
+        ) from error
     return transformers
 
 
@@ -88,12 +99,16 @@ def _read_config(source: str, options: ExportOptions) -> Any:
     transformers, path = _transformers(), Path(source)
     if not source or (not path.exists() and source.startswith(("/", ".", "~"))):
         raise ExportError(f"hf:{source}: no such folder.")
-    if path.is_dir() and not (path / "config.json").is_file():
-        raise ExportError(f"hf:{source}: the folder has no config.json.")
-    stored, _ = transformers.PreTrainedConfig.get_config_dict(source)
-    is_built_in = stored.get("model_type") in transformers.CONFIG_MAPPING
-    if "auto_map" in stored and not is_built_in and not options.trust_remote_code:
-        raise _needs_trust(source)
+    try:
+        stored, _ = transformers.PreTrainedConfig.get_config_dict(source)
+        kind = stored.get("model_type")
+    except (AttributeError, TypeError) as error:
+        raise ExportError(f"hf:{source}: its configuration is not a JSON object.") from error
+    if kind not in transformers.CONFIG_MAPPING:
+        if "auto_map" not in stored:
+            raise ExportError(f"hf:{source}: {_why_unknown(kind, path)}")
+        if not options.trust_remote_code:
+            raise _needs_trust(source)
     config = transformers.AutoConfig.from_pretrained(
         source, trust_remote_code=options.trust_remote_code
     )
@@ -103,6 +118,22 @@ def _read_config(source: str, options: ExportOptions) -> Any:
     for key, value in options.config.items():
         _override(stored, config, key, value)
     return type(config).from_dict(stored)
+
+
+def _why_unknown(kind: object, path: Path) -> str:
+    if kind is not None:
+        return (
+            f"transformers {_transformers().__version__} does not know the model type {kind!r}. "
+            "If it is a new one, run: python -m pip install --upgrade transformers"
+        )
+    lacks = "has no config.json, or one without a model_type"
+    if path.exists():
+        has_file = path.is_file() or (path / "config.json").is_file()
+        lacks = "names no model_type" if has_file else "has no config.json"
+    return (
+        f"it {lacks}, so it is no model of transformers. For an adapter or a GGUF file, name the "
+        "base model. For any other library's model, write a factory, as in model.py:build."
+    )
 
 
 def _override(stored: dict[str, Any], config: Any, key: str, value: Any) -> None:
@@ -159,18 +190,22 @@ def _needs_trust(source: str) -> ExportError:
     )
 
 
+def _asks_for_eager(config: Any, options: ExportOptions) -> bool:
+    """Under --config output_attentions=true, the model runs its own eager code instead."""
+    if any(key.endswith("output_attentions") and on for key, on in options.config.items()):
+        return False
+    parts = configs_within(config)
+    return any(part._attn_implementation == "eager" or part.output_attentions for part in parts)
+
+
 def _prepare_for_training(config: Any, options: ExportOptions) -> list[str]:
     """Switch off the key-value cache, the choice of attention and LayerDrop. Returns warnings."""
     warnings = []
     asked = {key.rpartition(".")[2] for key in options.config}
-    parts = configs_within(config)
-    wants_eager = any(p._attn_implementation == "eager" or p.output_attentions for p in parts)
     if "output_attentions" not in asked:
         # transformers then picks scaled_dot_product_attention, whose form --attention decides.
         config._attn_implementation = None
-        if wants_eager and not options.attention:
-            warnings.append("The configuration's eager attention is ignored: --attention decides.")
-    for part in parts:
+    for part in configs_within(config):
         if hasattr(part, "use_cache") and "use_cache" not in asked:
             part.use_cache = False
         if "output_attentions" not in asked:
@@ -178,10 +213,14 @@ def _prepare_for_training(config: Any, options: ExportOptions) -> list[str]:
         for key, value in list(vars(part).items()):
             if key.endswith("layerdrop") and value and key not in asked:
                 setattr(part, key, 0.0)
-                warnings.append(f"{key}={value} is ignored: the step runs every layer.")
+                warnings.append(
+                    f"{key}={value} skips layers at random, so steps differ. The trace is the "
+                    "longest step, with every layer."
+                )
     if getattr(config, "quantization_config", None):
         warnings.append(
-            "quantization_config is ignored: all weights are traced as trainable floats."
+            "quantization_config does not say how the model is trained, so all weights are traced "
+            "as trainable floats. For adapters on frozen weights, build the model in a factory."
         )
     return warnings
 

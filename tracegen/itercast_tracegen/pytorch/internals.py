@@ -7,8 +7,10 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch._library import custom_ops
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
+from torch.amp import autocast_mode
 from torch.utils import _python_dispatch
 
 Op: TypeAlias = OpOverload
@@ -19,6 +21,8 @@ VALUES_NEEDED = (
     NotImplementedError,
 )
 """What shape inference raises when shapes alone do not tell an operator's result."""
+CAST_HELPERS = [(module, "_cast") for module in (autocast_mode, custom_ops, torch.library)]
+"""With these, `custom_fwd` and `register_autocast` cast the tensors of one type of device."""
 
 _CPU = torch.device("cpu")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -104,6 +108,14 @@ def written_argument_names(op: Op) -> tuple[str, ...]:
     return tuple(a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)
 
 
+def result_of(op: Op, outputs: list[Tensor]) -> Any:
+    """The tensors that a call returned and then those that it wrote, in the form of its result."""
+    returns = op._schema.returns
+    if len(returns) != 1:
+        return tuple(outputs[: len(returns)]) or None
+    return outputs if isinstance(returns[0].type, torch.ListType) else outputs[0]
+
+
 def is_composite(op: Op) -> bool:
     """Whether it only calls other operators, and has no kernel of its own."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -121,17 +133,48 @@ def run_composite(op: Op, *args: Any, **kwargs: Any) -> Any:
 
 
 @contextmanager
-def overriding(replacements: Mapping[Op, Callable[..., Any]]) -> Iterator[None]:
-    """Replace composite operators above autograd, where every caller meets the replacement."""
-    library = torch.library.Library("aten", "IMPL")
+def overriding(
+    replacements: Mapping[Op, Callable[..., Any]],
+    keys: tuple[str, ...] = ("AutogradCPU", "AutogradCUDA"),
+) -> Iterator[None]:
+    """Replace kernels. Above autograd, every caller of a composite meets the replacement."""
+    spaces = {op.namespace for op in replacements}
+    libraries = {space: torch.library.Library(space, "IMPL") for space in spaces}
     try:
         with warnings.catch_warnings(action="ignore"):
             for op, replacement in replacements.items():
-                for key in ("AutogradCPU", "AutogradCUDA"):
-                    library.impl(op, replacement, key)
+                for key in keys:
+                    libraries[op.namespace].impl(op, replacement, key)
         yield
     finally:
-        library._destroy()
+        for library in libraries.values():
+            library._destroy()
+
+
+def autocast_operators(device_type: str) -> set[Op]:
+    """Those for which autocast has a rule. A build without CUDA has CUDA's rules too."""
+    found = set()
+    key = f"Autocast{device_type.upper()}"
+    for full_name in torch._C._dispatch_get_registrations_for_dispatch_key(key):
+        namespace, name = full_name.split("::")
+        name, _, overload = name.partition(".")
+        found.add(getattr(getattr(getattr(torch.ops, namespace), name), overload or "default"))
+    return found
+
+
+def run_cuda_autocast(op: Op, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(torch._C.DispatchKey.AutocastCUDA, *args, **kwargs)
+
+
+def without_cpu_autocast() -> AbstractContextManager[Any]:
+    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
+    return torch._C._ExcludeDispatchKeyGuard(keys)
+
+
+def is_cacheable_cast(tensor: Tensor) -> bool:
+    """Whether autocast keeps the 16-bit copy of this tensor until its outermost block ends."""
+    is_weight = tensor.requires_grad and tensor.is_leaf and not tensor._is_view()
+    return is_weight and tensor.dtype is torch.float32 and torch.is_autocast_cache_enabled()
 
 
 def next_sequence_number() -> int:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.cuda.amp import common as amp_common
 
 from itercast_tracegen.pytorch.precision import keeping_precision
 
@@ -38,16 +39,16 @@ def isolated() -> Iterator[None]:
         for device in _AUTOCAST_DEVICES:
             stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
             torch.set_autocast_enabled(device, False)
+        # Without a GPU, torch switches a CUDA autocast off as it is made, as in a decorator.
+        if not torch.cuda.is_available():
+            stack.enter_context(patched(amp_common, "amp_definitely_not_available", lambda: False))
+            stack.enter_context(patched(torch.cuda, "is_bf16_supported", lambda *_, **__: True))
         stack.callback(_restore_default_device, torch.get_default_device())
         stack.enter_context(redirect_stdout(sys.stderr))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         reseed()
         yield
-
-
-def is_under_autocast() -> bool:
-    return any(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES))
 
 
 def reseed() -> None:

@@ -14,6 +14,7 @@ from itercast_tracegen.pytorch import internals
 from itercast_tracegen.pytorch.fused import Fused
 from itercast_tracegen.pytorch.internals import Op
 from itercast_tracegen.pytorch.operators import Call
+from itercast_tracegen.pytorch.precision import at_current_precision
 from itercast_tracegen.pytorch.recorder import Recorder
 from itercast_tracegen.pytorch.tensors import Form, dtype_name, map_tensors, operands
 
@@ -59,7 +60,7 @@ class _Stack:
         steps = self.steps * len(self.matrices)
         columns = max(1, round(multiply_adds / (steps * self.batch * self.gate_rows)))
         cost = costs.recurrent(steps, self.batch, self.gate_rows, columns, self.dtype, moved_bytes)
-        return replace(cost, flops=2 * multiply_adds)
+        return at_current_precision(replace(cost, flops=2 * multiply_adds))
 
 
 def run_recurrent(recorder: Recorder, op: Op, *args: Any) -> tuple[Tensor, ...]:

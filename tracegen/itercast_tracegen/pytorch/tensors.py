@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -87,6 +87,10 @@ def touched_bytes(tensor: Tensor) -> int:
         return tensor.numel() * tensor.element_size()
     sizes = (size for size, stride in zip(tensor.shape, strides, strict=True) if stride or not size)
     return math.prod(sizes) * tensor.element_size()
+
+
+def total_bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(map(touched_bytes, tensors))
 
 
 def sparse_index_bytes(tensor: Tensor) -> int:
