@@ -56,7 +56,12 @@ def test_a_file_reads_alike_however_it_was_saved(saved, encoding):
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [("\n2\n", "\n3\n", "3"), ("ALLREDUCE", "ALLREDUSE", "ALLREDUSE"), ("2000000", "-5", "line 3")],
+    [
+        ("\n2\n", "\n3\n", "announces 3 layers, and has 2"),
+        ("\n2\n", "\n900\n", "900 layers, and has 2"),
+        ("ALLREDUCE", "ALLREDUSE", "ALLREDUSE"),
+        ("2000000", "-5", "line 3"),
+    ],
 )
 def test_errors_name_the_cause(saved, old, new, message):
     with pytest.raises(itercast.TraceError, match=message):

@@ -56,7 +56,8 @@ def number(cell: str, column: Column, mark: str | None) -> Decimal:
     low, high = (found[mark],) * 2 if mark else (min(found.values()), max(found.values()))
     if low != high:
         raise ExportError(
-            f"{cell!r} can mean {low} or {high}. Write it as {low}0 or as {high}, whichever it is."
+            f"{cell!r} can mean {low} or {high}, since its mark may set off decimals or thousands. "
+            f"Write it as {low}0 or as {high}, whichever it is."
         )
     if column.counts_bytes and not _is_whole(low):
         raise ExportError(f"{cell!r} is not a whole number of bytes.")

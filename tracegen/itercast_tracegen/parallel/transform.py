@@ -107,7 +107,10 @@ def _warnings(graphs: list[Graph], plan: ParallelPlan) -> list[str]:
     if plan.zero and any(
         isinstance(n, Collective) and n.gradient and n.gradient.sparse for n in nodes
     ):
-        found.append("ZeRO leaves parameters with sparse gradients unsharded.")
+        found.append(
+            "ZeRO leaves parameters with sparse gradients unsharded. "
+            "To shard them, set sparse=False."
+        )
     if any(isinstance(n, Compute) and n.accumulates and n.measured_s is not None for n in nodes):
         found.append(
             "The additions of gradient accumulation were not measured. Their times are scaled "

@@ -90,16 +90,19 @@ def parse_workload(text: str) -> Workload:
         settings = _read_heading(workload, fields[1:])
         number, fields = next(rows, (number + 1, [""]))
         count = _whole("the number of layers", " ".join(fields), 1, _MOST_LAYERS)
-        for number, fields in islice(rows, count):  # noqa: B007 - the handler names the line
+        # A file with too few lines is only counted, which is far quicker than reading it.
+        wanted = count if text.count("\n") > count else 0
+        for number, fields in islice(rows, wanted):  # noqa: B007 - the handler names the line
             workload.layers.append(_layer(workload, fields))
     except TraceError as cause:
         raise TraceError(f"line {number}: {cause}") from None
     if len(workload.layers) < count:
-        raise TraceError(f"it announces {count:,} layers, and has {len(workload.layers):,}.")
+        found = len(workload.layers) + sum(1 for _ in rows)
+        raise TraceError(f"it announces {count:,} layers, and has {found:,}.")
     if extra := sum(1 for _ in rows):
         workload.warnings.append(
             f"The file announces {count:,} layers, so its last {extra:,} line(s) were ignored, "
-            "as ASTRA-sim does."
+            "as ASTRA-sim does. If they are layers, raise the number on the second line."
         )
     _apply_layer_numbers(workload, *settings)
     return workload

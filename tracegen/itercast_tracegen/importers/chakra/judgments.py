@@ -41,13 +41,18 @@ class Judgment(Enum):
     )
     ESTIMATED = (
         "{count} compute node(s) have no duration, and are timed from num_ops and tensor_size. "
-        "Those not known to be matrix products run at the accelerator's vector peak."
+        "Those not known to be matrix products run at the accelerator's vector peak. A "
+        "duration_micros on each would replace the estimate."
     )
-    INSTANT = "{count} compute node(s) have num_ops but no duration, and take no time."
+    INSTANT = (
+        "{count} compute node(s) have num_ops but no duration, and take no time, since the others "
+        "have one. Give them a duration_micros if they took a microsecond or more."
+    )
     UNSIZED = "{count} collective(s) have no comm_size, so only --recorded can replay the trace."
     NOT_WAITED_FOR = (
         "Nothing waits for {count} collective(s), so a replay hides them behind compute, and "
-        "only the iteration's end waits. The real run may have been slower."
+        "only the iteration's end waits. The real run may have been slower. Name each in the "
+        "data_deps of the node that uses its result."
     )
     UNMODELLED = (
         "{count} memory or storage node(s) are not simulated. They take their recorded "

@@ -69,7 +69,7 @@ def _complete(ranks: RankSet) -> Arrangement:
     if ranks.least_world > count:
         ranks.warnings.append(
             f"The groups speak of {ranks.least_world} ranks, and only the {count} that have "
-            "files are replayed."
+            "files are replayed. Add the others' files to replay the whole job."
         )
     return Arrangement(
         Layout(axes=(Axis(RANK, count),), groups=groups),

@@ -50,7 +50,8 @@ def arrange(steps: list[RankStep], world_size: int) -> Arrangement:
         alone = arrange(steps[:1], world_size)
         warning = (
             f"Only rank {steps[0].rank} is used: the ranks {listed(s.rank for s in steps)} run "
-            "different collectives, and do not show what the absent ones run."
+            "different collectives, and do not show what the absent ones run. Give the files of "
+            "all ranks."
         )
         return alone._replace(warnings=[warning, *alone.warnings])
     return Arrangement(steps, layout, list(_warnings(steps, world_size, exchanges, is_open)))
@@ -147,7 +148,8 @@ def _warnings(
         ranks = "rank" if len(steps) == 1 else "the ranks"
         yield (
             f"The trace has {ranks} {listed(step.rank for step in steps)} of {world_size}. The "
-            "others are taken to run alike, and recorded communication includes waiting for them."
+            "others are taken to run alike, and recorded communication includes waiting for them. "
+            "The files of all ranks would show that."
         )
     if not exchanges:
         yield "The step has no collectives, so no network or number of ranks changes its time."

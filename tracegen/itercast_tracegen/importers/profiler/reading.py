@@ -106,10 +106,14 @@ def _file_warnings(path: Path, files: list[Path], profile: Profile) -> Iterator[
         named = ", ".join(name for name, _ in unknown.most_common(3))
         yield f"{unknown.total():,} event(s) of unknown categories ({named}) were left out."
     if not profile.has_marks:
-        yield "The trace has no ProfilerStep marks. " + (
-            "Its steps were cut after each optimizer step, and are numbered from 0."
-            if len(profile.marks) > 1
-            else "All of it is taken as one step."
+        yield (
+            "The trace has no ProfilerStep marks. "
+            + (
+                "Its steps were cut after each optimizer step, and are numbered from 0."
+                if len(profile.marks) > 1
+                else "All of it is taken as one step."
+            )
+            + " To mark the steps, give the profiler a schedule and call profiler.step()."
         )
     calls = {work for work in profile.activity.works if work.is_communication}
     outside = calls.difference(*map(profile.issued_in, profile.marks.values()))
@@ -129,7 +133,10 @@ def _step_warnings(steps: list[RankStep], recorded_us: float) -> Iterator[str]:
             "communicated. Profile with ProfilerActivity.CPU, in the thread that trains."
         )
     if len({work.event.lane.split()[1] for work in first.works if work.event.correlation}) > 1:
-        yield "One process drove several devices. Together they count as one rank."
+        yield (
+            "One process drove several devices. Together they count as one rank. "
+            "Run one process for each device to make each a rank."
+        )
     marked_us = max(step.mark.end_us - step.mark.start_us for step in steps)
     own_us = max(step.end_us - step.start_us for step in steps)
     if own_us - marked_us > notable_us:
@@ -175,7 +182,8 @@ def _communication_warnings(steps: list[RankStep]) -> Iterator[str]:
         "To replay them, give the files of all ranks, recorded with record_shapes=True.",
         "untimed": "communication call(s) have no kernel, and so no recorded time.",
         "guessed": "collective(s) do not name their group's members. They are taken to be all "
-        "ranks, or neighbouring ranks where the group's size is known.",
+        "ranks, or neighbouring ranks where the group's size is known. Recent versions of "
+        "PyTorch record the members.",
     }
     yield from (f"{most[key]} {text}" for key, text in texts.items() if most[key])
 
@@ -184,7 +192,8 @@ def _dependency_warnings(builders: list[GraphBuilder], recorded_us: float) -> It
     if any(each.streams.inferred_edges or each.inferred_host_waits for each in builders):
         yield (
             "The trace does not record what each wait was for, so these dependencies are "
-            "inferred from the order and times of events."
+            "inferred from the order and times of events. The profiler records them under "
+            "experimental_config=_ExperimentalConfig(enable_cuda_sync_events=True)."
         )
     if loose := max(each.awaited_by_nothing for each in builders):
         yield f"Only the end of the step waits for {loose} collective(s) or message(s)."

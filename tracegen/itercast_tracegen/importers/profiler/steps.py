@@ -163,6 +163,7 @@ def choose_step(
     if len(calls) > 1:
         warnings.append(
             f"Steps hold from {min(calls)} to {max(calls)} communication calls, as under "
-            "gradient accumulation. No one step stands for them all."
+            "gradient accumulation. No one step stands for them all. Call profiler.step() "
+            "once for each step of the optimizer."
         )
     return number, warnings
