@@ -8,7 +8,6 @@ from typing import Any
 
 from msgspec.structs import replace
 from torch import Tensor, nn
-from torch.distributed import BuiltinCommHookType
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
@@ -29,8 +28,8 @@ _SENT_DTYPES: dict[Any, str | None] = {
     default_hooks.allreduce_hook: None,
     default_hooks.fp16_compress_hook: "fp16",
     default_hooks.bf16_compress_hook: "bf16",
-    str(BuiltinCommHookType.ALLREDUCE): None,
-    str(BuiltinCommHookType.FP16_COMPRESS): "fp16",
+    "BuiltinCommHookType.ALLREDUCE": None,
+    "BuiltinCommHookType.FP16_COMPRESS": "fp16",
 }
 _WRAPPED_DTYPES = {"fp16_compress_wrapper_hook": "fp16", "bf16_compress_wrapper_hook": "bf16"}
 _USED_FLAG_BYTES = 4

@@ -97,7 +97,9 @@ def test_bad_plans(options, message):
 def test_the_plans_file_is_not_overwritten(cli, tmp_path):
     (tmp_path / "plan.txt").write_text("def plan(): ...")
     options = ["--parallel", "tp=2", "--tp-plan", "./plan.txt:plan", "-o", "plan.txt"]
-    assert "overwrite an input" in cli("export", f"{models.__file__}:plain", *options).err
+    outcome = cli("export", f"{models.__file__}:plain", *options)
+    assert outcome.status == 2
+    assert "plan.txt: exists" in outcome.err
     assert (tmp_path / "plan.txt").read_text() == "def plan(): ..."
 
 

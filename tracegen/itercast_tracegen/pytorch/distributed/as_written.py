@@ -168,7 +168,8 @@ def _trace(world: _Recorder) -> Trace:
     if len(recorded) < world.ranks:
         warnings.append(
             f"{len(recorded)} of the {world.ranks:,} ranks were recorded. The others are taken to "
-            "be like them: only a rank's own run would show that it differs."
+            "be like them: only a rank's own run would show that it differs. With a "
+            f"--world-size of {_ALWAYS_WHOLE_RANKS} or less, every rank is recorded."
         )
     is_plain = all(_is_plain(each, world.ranks) for each in recorded)
     _check_gradient_dtype(first)

@@ -10,14 +10,13 @@ from torch import Tensor
 
 from itercast_schemas.nodes import CollectiveKind, OperatorKind
 from itercast_tracegen import costs
-from itercast_tracegen.pytorch.cost_rules import total_bytes
 from itercast_tracegen.pytorch.distributed import internals, operators
 from itercast_tracegen.pytorch.distributed.operators import Signature
 from itercast_tracegen.pytorch.events import Allocation, Communicator, Exchange, Wait
 from itercast_tracegen.pytorch.isolation import patched
 from itercast_tracegen.pytorch.operators import Call
 from itercast_tracegen.pytorch.recorder import Recorder
-from itercast_tracegen.pytorch.tensors import Form, dtype_name, operands
+from itercast_tracegen.pytorch.tensors import Form, dtype_name, operands, total_bytes
 
 
 class Exchanges:
