@@ -118,6 +118,19 @@ def test_scan_over_an_inner_axis_with_a_weight_in_its_body(write):
     assert_shapes_equal_onnxruntimes(path)
 
 
+def test_a_body_is_mapped_over_a_sequence(write):
+    text = """g (float[6, 4] x) => (y) {
+        parts = SplitToSequence(x, two)
+        all = SequenceMap<body = b (float[2, 4] p, float[4, 4] m) => (float[2, 4] z) {
+            z = MatMul(p, m)
+        }>(parts, w)
+        y = ConcatFromSequence<axis = 0>(all)
+    }"""
+    path = write(text, w=(4, 4), two=np.int64(2))
+    assert matrix_flops(export(path)) == (3 * PRODUCT, 3 * PRODUCT)
+    assert_shapes_equal_onnxruntimes(path)
+
+
 def test_sequences_dissolve(write):
     text = """g (float[5, 4] x) => (y) {
         h = MatMul(x, w)

@@ -41,6 +41,6 @@ def test_an_export_does_not_overwrite_them(cli, tmp_path):
     model = parse(PRODUCT, a=(4, 100), b=(100, 4))
     onnx.save(model, tmp_path / "x.onnx", save_as_external_data=True, location="x.onnx.data")
     weights = (tmp_path / "x.onnx.data").read_bytes()
-    assert "overwrite an input" in cli("export", "x.onnx", "-o", "x.onnx.data").err
+    assert "Choose another file" in cli("export", "x.onnx", "-o", "x.onnx.data").err
     assert (tmp_path / "x.onnx.data").read_bytes() == weights
     assert [cli("export", "x.onnx", "-o", "x.etz").status for _ in range(2)] == [0, 0]

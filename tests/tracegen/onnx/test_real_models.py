@@ -99,8 +99,9 @@ def test_unfolded_exports_agree_with_the_pytorch_exporter(tmp_path, name, export
     trace = export(path, attention="fused")
     assert list(gradients(trace).values()) == list(gradients(expected).values())
     assert matrix_flops(trace) == matrix_flops(expected)
-    assert [w for w in trace.warnings if "parameters of their own again" not in w] == []
-    assert kernel_names(trace).count("Attention") == kernel_names(expected).count("attention")
+    assert trace.warnings == ()
+    causal = [node.cost.causal for node in kernels(trace, "forward") if node.name == "Attention"]
+    assert causal == [name == "gpt2"] * kernel_names(expected).count("attention")
 
     def matrix_layers(of):
         return [node.layer for node in kernels(of, "forward") if node.cost.gemm]
@@ -114,7 +115,6 @@ def test_unfolded_exports_agree_with_the_pytorch_exporter(tmp_path, name, export
     [
         ("resnet", False, "folded batch normalization into 9 convolutions"),
         ("resnet", True, "normalization.weight"),
-        ("gpt2", False, "model.lm_head.weight is a copy of model.transformer.wte.weight"),
         ("gpt2", True, "folded or merged"),
     ],
 )
@@ -123,10 +123,11 @@ def test_default_exports_are_warned_of(tmp_path, name, dynamo, sign):
     assert any(sign in warning and "optimize=False" in warning for warning in trace.warnings)
 
 
-def test_a_default_export_that_lost_nothing_is_not_warned_of(tmp_path):
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_a_default_export_that_lost_nothing_is_not_warned_of(tmp_path, dynamo):
     model, inputs = build("gpt2")
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter)
-    trace = export(to_onnx(model, inputs, tmp_path), attention="fused")
+    trace = export(to_onnx(model, inputs, tmp_path, dynamo=dynamo), attention="fused")
     assert trace.warnings == ()
     assert sorted(gradients(trace).values()) == sorted(4 * p.numel() for p in model.parameters())

@@ -211,8 +211,8 @@ def test_merging_transposed_axes_is_a_copy(write):
 
 
 def test_an_operator_without_a_rule_is_named(write):
-    text = "g (float[2, 4, 4] x) => (y) { h = MatMul(x, w) y = Det(h) }"
+    text = "g (float[2, 4] x) => (float[2] y) { h = MatMul(x, w) y = local.Mystery(h) }"
     trace = export(write(text, w=(4, 4)))
-    assert "No cost rule for Det" in trace.warnings[0]
+    assert "No cost rule for local.Mystery" in trace.warnings[1]
     assert kernels(trace, "forward")[1].cost.kind is OperatorKind.OTHER
     assert list(gradients(trace)) == ["w"]

@@ -1,7 +1,6 @@
 """Which stored tensors are parameters."""
 
 import numpy as np
-import onnx
 import pytest
 
 from tracegen.onnx.graphs import export, gradients, parse
@@ -119,17 +118,6 @@ def test_anonymous_weights_are_named_after_their_layer(write):
     trace = export(write(model))
     assert list(gradients(trace)) == ["stage.0.dense.weight"]
     assert trace.graphs[0].nodes[0].layer == "stage.0.dense"
-
-
-def test_a_copied_table_is_suspected_even_without_its_contents(write, tmp_path):
-    text = "g (int64[2] ids) => (y) { h = Gather(table, ids) y = MatMul(h, val_3) }"
-    table = np.arange(400, dtype=np.float32).reshape(100, 4)
-    assert export(write(text, table=table, val_3=(4, 100))).warnings == ()
-    path = write(text, table=table, val_3=table.T)
-    assert "val_3 is a copy of table" in export(path).warnings[0]
-    onnx.save(onnx.load(path), path, save_as_external_data=True, location="data")
-    (tmp_path / "data").unlink()
-    assert "val_3 may be a copy of table" in export(path).warnings[0]
 
 
 def test_a_bias_that_two_layers_use_is_suspected(write):

@@ -9,6 +9,7 @@ import onnx
 from itercast_schemas.errors import ConfigError, ExportError, unknown_name
 from itercast_schemas.trace import Provenance, Trace
 from itercast_tracegen.builder import GraphBuilder
+from itercast_tracegen.onnx.causal_masks import mark_causal
 from itercast_tracegen.onnx.gradient_paths import spread_from_parameters
 from itercast_tracegen.onnx.inputs import BoundInputs, bind_inputs
 from itercast_tracegen.onnx.layers import name_layers_after_weights
@@ -16,9 +17,11 @@ from itercast_tracegen.onnx.loading import load_model
 from itercast_tracegen.onnx.lossy_exports import lossy_export_warnings
 from itercast_tracegen.onnx.patterns import join_attention, join_kernels
 from itercast_tracegen.onnx.program import Binding, Op, Value, needed_ops
+from itercast_tracegen.onnx.quantization import check_trainable
 from itercast_tracegen.onnx.rearranged import read_weights_in_place
 from itercast_tracegen.onnx.rules import has_rule
 from itercast_tracegen.onnx.shapes import ShapePass
+from itercast_tracegen.onnx.size_check import check_size
 from itercast_tracegen.onnx.training import TrainingStep, in_order_of_need
 from itercast_tracegen.onnx.weights import Weights, find_weights
 from itercast_tracegen.optimizers import DEFAULT_OPTIMIZER
@@ -45,6 +48,7 @@ def _trace(path: Path, options: ExportOptions, progress: Progress) -> Trace:
     model = load_model(path)
     inputs = bind_inputs(model.graph, options)
     progress("finding shapes")
+    check_size(model, path.parent, inputs)
     shapes = ShapePass(model, path.parent, inputs.dims, progress)
     outputs = _tensors_by_name(shapes.run(inputs.values))
     losses = _choose_losses(outputs, options.loss)
@@ -61,13 +65,16 @@ def _trace(path: Path, options: ExportOptions, progress: Progress) -> Trace:
     warnings = [
         *shapes.warnings,
         *weights.warnings,
-        *lossy_export_warnings(model.graph, weights, shapes.ops, path.parent),
+        *lossy_export_warnings(model.graph, weights, shapes.ops),
+        *check_trainable(ops, has_gradients=bool(losses)),
         *_uncosted(ops),
     ]
     if not losses:
         raise ExportError(" ".join([_why_nothing_trains(weights, options), *warnings]))
-    ops = _join_kernels(ops, list(outputs.values()), options, warnings)
-    ops = read_weights_in_place(ops, list(outputs.values()))
+    results = list(outputs.values())
+    ops = _fuse_attention(ops, results, options, warnings)
+    warnings += mark_causal(ops, path.parent, shapes.opsets)
+    ops = read_weights_in_place(join_kernels(needed_ops(ops, results), results), results)
 
     builder = GraphBuilder()
     step = TrainingStep(builder, ops, options.grad_dtype)
@@ -125,30 +132,30 @@ def _why_nothing_trains(weights: Weights, options: ExportOptions) -> str:
 
 
 def _uncosted(ops: list[Op]) -> Iterator[str]:
-    for op_type, count in Counter(op.type for op in ops if not has_rule(op)).items():
+    for op_type, count in Counter(op.type for op in ops if not has_rule(op.type)).items():
         yield (
             f"No cost rule for {op_type} ({count} in the model): its bytes are counted, forward "
-            "and backward, and its FLOPs are not."
+            "and backward, and its FLOPs are not. Export the model with standard operators in its "
+            "place."
         )
 
 
-def _join_kernels(
+def _fuse_attention(
     ops: list[Op], outputs: list[Value], options: ExportOptions, warnings: list[str]
 ) -> list[Op]:
     written = sum(op.type == "Attention" for op in ops)
     if options.attention == "eager":
         if written:
             raise ConfigError("--attention eager cannot be applied: the file's attention is fused.")
-        return join_kernels(ops, outputs)
+        return ops
     ops = join_attention(ops, outputs)
     joined = sum(op.type == "Attention" for op in ops) - written
     if joined and options.attention is None:
         warnings.append(
             f"The file spells out attention in {joined} place(s); each is costed as one fused "
-            "kernel over the full square. Use --attention eager to cost it as written, or "
-            "--attention fused to confirm."
+            "kernel. Use --attention eager to cost it as written, or --attention fused to confirm."
         )
-    return join_kernels(ops, outputs)
+    return ops
 
 
 def _provenance(

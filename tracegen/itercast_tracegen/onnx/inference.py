@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
@@ -48,7 +49,7 @@ def infer_results(
     _complete(node, present(inputs), results)
     _check(node, present(inputs), results)
     if len(data) == len(named) and not node.op_type.startswith(_RANDOM):
-        _evaluate(node, named, results, opsets)
+        _fill_in(node, named, results, opsets)
     return results
 
 
@@ -95,7 +96,7 @@ def _check(node: onnx.NodeProto, inputs: Sequence[Value], results: dict[str, Val
         raise ExportError("the input is smaller than the window.")
 
 
-def _evaluate(
+def _fill_in(
     node: onnx.NodeProto,
     inputs: Mapping[str, Value],
     results: dict[str, Value],
@@ -103,27 +104,33 @@ def _evaluate(
 ) -> None:
     if any(value.elements > MAX_KNOWN_ELEMENTS for value in results.values()):
         return
-    names = [name for name in node.output if name]
-    # Given a bare node, the evaluator would ignore the operator set's version.
-    graph = helper.make_graph(
-        [node],
-        "one operator",
-        [helper.make_empty_tensor_value_info(name) for name in inputs],
-        [helper.make_empty_tensor_value_info(name) for name in names],
-    )
-    try:
-        with np.errstate(all="ignore"):
-            evaluator = ReferenceEvaluator(graph, opsets=dict(opsets))
-            arrays = evaluator.run(None, {name: value.data for name, value in inputs.items()})
-    except Exception:
-        # The evaluator has gaps. A shape that needed this value is reported as unknown later.
-        return
-    for name, array in zip(names, map(np.asarray, arrays), strict=False):
+    arrays = evaluate(node, {name: value.data for name, value in inputs.items()}, opsets)
+    for name, array in zip(filter(None, node.output), arrays, strict=False):
         if name not in results:
             results[name] = Value(name, array.shape, helper.np_dtype_to_tensor_dtype(array.dtype))
         value = results[name]
         if array.shape == value.shape and array.size <= MAX_KNOWN_ELEMENTS:
             value.data = array.astype(helper.tensor_dtype_to_np_dtype(value.elem_type))
+
+
+def evaluate(
+    node: onnx.NodeProto, inputs: dict[str, Any], opsets: Mapping[str, int]
+) -> list[NDArray[Any]]:
+    """The contents of the outputs, or nothing where onnx's evaluator has a gap."""
+    # Given a bare node, the evaluator would ignore the operator set's version.
+    graph = helper.make_graph(
+        [node],
+        "one operator",
+        [helper.make_empty_tensor_value_info(name) for name in inputs],
+        [helper.make_empty_tensor_value_info(name) for name in node.output if name],
+    )
+    try:
+        with np.errstate(all="ignore"):
+            arrays = ReferenceEvaluator(graph, opsets=dict(opsets)).run(None, inputs)
+    except Exception:
+        # A shape or mask that needed this value is reported as unknown later.
+        return []
+    return list(map(np.asarray, arrays))
 
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:

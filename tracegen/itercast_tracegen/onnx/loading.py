@@ -1,5 +1,6 @@
 """Reads an ONNX file. Weights in external files are not needed, and may be absent."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -75,6 +76,28 @@ def read_tensor(tensor: onnx.TensorProto, folder: Path) -> NDArray[Any] | None:
         return numpy_helper.to_array(loaded, str(folder))
     except (OSError, ValueError, onnx.checker.ValidationError):
         return None
+
+
+def read_ends(tensor: onnx.TensorProto, folder: Path) -> tuple[float, ...] | None:
+    """The first and last element, which transposing leaves in place. Reads no more of a file."""
+    if not external_data_helper.uses_external_data(tensor):
+        content = read_tensor(tensor, folder)
+        return None if content is None else (float(content.flat[0]), float(content.flat[-1]))
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    if not (start := entries.get("offset", "0")).isdecimal():
+        return None
+    width = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    ends = []
+    for position in (0, math.prod(tensor.dims) - 1):
+        one = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type)
+        one.data_location = onnx.TensorProto.EXTERNAL
+        place = {"offset": str(int(start) + position * width), "length": str(width)}
+        for key, text in (entries | place).items():
+            one.external_data.add(key=key, value=text)
+        if (content := read_tensor(one, folder)) is None:
+            return None
+        ends.append(float(content))
+    return tuple(ends)
 
 
 def external_file(tensor: onnx.TensorProto) -> str | None:

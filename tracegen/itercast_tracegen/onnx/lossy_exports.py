@@ -1,14 +1,11 @@
 """Signs that the tool which wrote a file folded, merged or duplicated the model's weights."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
-import numpy as np
 import onnx
 
-from itercast_tracegen.onnx.layers import is_anonymous, is_one_module
-from itercast_tracegen.onnx.loading import read_tensor
-from itercast_tracegen.onnx.program import Op, Value, some_names
+from itercast_tracegen.onnx.layers import is_one_module
+from itercast_tracegen.onnx.program import Op, some_names
 from itercast_tracegen.onnx.weights import Weights
 
 _EXPORT_AGAIN = (
@@ -17,32 +14,22 @@ _EXPORT_AGAIN = (
 )
 # Deeper residual networks than this are not trained without normalization.
 _MANY_CONVOLUTIONS = 10
-# Comparing larger tables would read gigabytes of external data.
-_MAX_COMPARED_ELEMENTS = 2**27
-_QUANTIZED = ("DequantizeLinear", "MatMulInteger", "ConvInteger", "MatMulNBits", "QLinear")
 
 
-def lossy_export_warnings(
-    graph: onnx.GraphProto, weights: Weights, ops: list[Op], folder: Path
-) -> Iterator[str]:
+def lossy_export_warnings(graph: onnx.GraphProto, weights: Weights, ops: list[Op]) -> Iterator[str]:
     if weights.restored:
         names = some_names(value.trace_name for value in weights.restored)
         yield (
             f"The exporter merged weights of equal value; {names} were counted as parameters of "
-            "their own again. Export a trained or randomly perturbed model to avoid the merging."
+            "their own again. If the model ties them, export it with do_constant_folding=False."
         )
     if weights.declared:
         signs = [] if _is_unoptimized(graph, weights) else list(_missing_parameters(weights))
         signs += _altered_parameters(weights)
     else:
         signs = [*_folded_normalization(ops), *_joined_cell_weights(ops), *_shared_vectors(weights)]
-    for sign in (*signs, *_duplicated_tables(weights, folder)):
+    for sign in signs:
         yield f"{sign} {_EXPORT_AGAIN}"
-    if any(op.type.startswith(_QUANTIZED) for op in ops):
-        yield (
-            "The model is quantized. Integer weights have no gradient, and none passes through "
-            "integer results. To train them all, export the floating-point model."
-        )
 
 
 def _is_unoptimized(graph: onnx.GraphProto, weights: Weights) -> bool:
@@ -122,36 +109,3 @@ def _shared_vectors(weights: Weights) -> Iterator[str]:
             f"Several layers use each of {some_names(shared)}. If the model does not share them, "
             "the exporter merged weights of equal value, and gradients are missing."
         )
-
-
-def _duplicated_tables(weights: Weights, folder: Path) -> Iterator[str]:
-    def used_by(*types: str) -> list[Value]:
-        return [
-            value
-            for value, uses in weights.uses.items()
-            if value.requires_grad and len(value.shape) == 2 and not value.is_vector
-            if all(use.op.type in types for use in uses)
-        ]
-
-    matrices = used_by("MatMul", "Gemm")
-    for table in used_by("Gather"):
-        for matrix in matrices:
-            if matrix.shape not in (table.shape, table.shape[::-1]):
-                continue
-            equal = _equal_or_transposed(table, matrix, folder)
-            if equal or (equal is None and is_anonymous(matrix) and matrix is matrices[-1]):
-                yield (
-                    f"{matrix.trace_name} {'is' if equal else 'may be'} a copy of "
-                    f"{table.trace_name}. If the model ties them, the exporter duplicated the "
-                    f"weight, and {matrix.elements:,} parameters are counted twice."
-                )
-
-
-def _equal_or_transposed(table: Value, matrix: Value, folder: Path) -> bool | None:
-    """None where their contents are not at hand."""
-    if table.stored is None or matrix.stored is None or table.elements > _MAX_COMPARED_ELEMENTS:
-        return None
-    rows, other = read_tensor(table.stored, folder), read_tensor(matrix.stored, folder)
-    if rows is None or other is None:
-        return None
-    return np.array_equal(rows, other) or np.array_equal(rows, other.T)

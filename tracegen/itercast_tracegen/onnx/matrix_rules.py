@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from functools import partial
 
+from msgspec.structs import replace
 from onnx import TensorProto
 
 from itercast_schemas.nodes import Cost, OperatorKind
@@ -59,40 +60,88 @@ def _packed_matmul(op: Op) -> Plan:
     return Plan(partial(costs.matmul, 1, m, n, k, x.dtype), [*_bias_steps(op, 5), step])
 
 
-def _einsum_sizes(term: str, value: Value) -> dict[str, int]:
-    """The size of each index. Those under an ellipsis are numbered from the right."""
-    before, _, after = term.partition("...")
-    hidden = range(len(value.shape) - len(before) - len(after), 0, -1)
-    return dict(zip([*before, *map(str, hidden), *after], value.shape, strict=True))
-
-
-def einsum_product(op: Op) -> Plan:
-    """An Einsum of two operands."""
-    terms, arrow, output = op.attributes["equation"].replace(" ", "").partition("->")
-    a, b = map(_einsum_sizes, terms.split(","), op.operands)
-    sizes = {index: max(a.get(index, 0), b.get(index, 0)) for index in a | b}
-    kept = set(output) if arrow else a.keys() ^ b.keys()
-    kept |= {index for index in sizes if index.isdigit()}
-    shared = a.keys() & b.keys()
-    parts = (shared & kept, (a.keys() - shared) & kept, (b.keys() - shared) & kept, shared - kept)
-    batch, m, n, k = (math.prod(sizes[index] for index in part) for part in parts)
-    if shared <= kept:
+def _einsum(op: Op) -> Plan:
+    x = op.input(0)
+    if len(op.operands) == 1:
+        kernel = streaming(OperatorKind.REDUCTION, max(op.result, x, key=lambda v: v.elements))
+        return Plan(kernel, [BackwardStep([x], kernel)])
+    batch, m, n, k = op.attributes["gemm"]
+    if k == 1:
         # Nothing is summed over both operands: it multiplies elements, not matrices.
-        kernel = streaming(OperatorKind.ELEMENTWISE, op.result)
-        x, y = op.operands
+        kernel, y = streaming(OperatorKind.ELEMENTWISE, op.result), op.input(1)
         return Plan(kernel, [BackwardStep([x], kernel, [y]), BackwardStep([y], kernel, [x])])
     return _product(op, batch, m, n, k)
+
+
+def _grouped_matmul(op: Op) -> Plan:
+    """How the rows are split among the groups does not change the FLOPs."""
+    x, weights, choices = op.input(0), op.input(1), op.input(2)
+    groups, n, k = weights.shape[0], op.result.shape[-1], x.shape[-1]
+    m = math.ceil(choices.elements / groups)
+
+    def kernel(rows: int, columns: int, depth: int) -> Kernel:
+        even = partial(costs.matmul, groups, rows, columns, depth, x.dtype)
+        return lambda moved_bytes: replace(even(moved_bytes), flops=2 * op.result.elements * k)
+
+    steps = [
+        BackwardStep([x], kernel(m, k, n), [weights, choices]),
+        BackwardStep([weights], kernel(k, n, m), [x, choices]),
+    ]
+    return Plan(kernel(m, n, k), [*_bias_steps(op, 3), *steps])
+
+
+def _fixed_product(op: Op, batch: int, m: int, n: int, k: int) -> Plan:
+    """The first input times a matrix that is no input."""
+    x = op.input(0)
+    step = BackwardStep([x], partial(costs.matmul, batch, m, k, n, x.dtype))
+    return Plan(partial(costs.matmul, batch, m, n, k, x.dtype), [step])
+
+
+def _affine_grid(op: Op) -> Plan:
+    batch, axes, columns = op.input(0).shape
+    return _fixed_product(op, batch, axes, math.prod(op.result.shape[1:-1]), columns)
+
+
+def _classical_model(op: Op) -> Plan:
+    """Linear models and support vector machines, which hold their matrix as an attribute."""
+    *rows, k = op.input(0).shape
+    matrix = op.attributes.get("support_vectors") or op.attributes.get("coefficients", ())
+    return _fixed_product(op, 1, math.prod(rows), len(matrix) // k, k)
 
 
 def _convolution(op: Op) -> Plan:
     x, weight = op.input(0), op.input(3 if op.type == "QLinearConv" else 1)
     grid = (x if op.type == "ConvTranspose" else op.result).shape
-    positions, groups = grid[0] * math.prod(grid[2:]), op.attributes.get("group", 1)
+    groups = x.shape[1] if op.type == "CausalConvWithState" else op.attributes.get("group", 1)
+    positions = grid[0] * math.prod(grid[2:])
     kernel = partial(costs.convolution, positions, weight.shape, groups, x.dtype)
     if not x.is_float:
         return Plan(kernel)
-    steps = [BackwardStep([x], kernel, [weight]), BackwardStep([weight], kernel, [x])]
-    return Plan(kernel, [*steps, *_bias_steps(op, 2)])
+    # Offsets, masks and states get their gradients from the same product as the input.
+    bias, others = (3, (2, 4)) if op.type == "DeformConv" else (2, (3,))
+    sampled = [x, *present(map(op.optional, others))]
+    steps = [
+        BackwardStep(sampled, kernel, [weight, *(sampled if op.type == "DeformConv" else ())]),
+        BackwardStep([weight], kernel, sampled),
+    ]
+    return Plan(kernel, [*steps, *_bias_steps(op, bias)])
+
+
+def _linear_attention(op: Op) -> Plan:
+    """Each token updates every state and reads it for every output. The delta rule reads first."""
+    query = op.input(0)
+    batch, tokens, width = query.shape
+    key_size = width // op.attributes["q_num_heads"]
+    states = op.attributes.get("v_num_heads") or op.attributes["kv_num_heads"]
+    value_size = op.input(2).shape[-1] // states
+    products = states * (1 + ("delta" in op.attributes.get("update_rule", "gated_delta")))
+    products += op.result.shape[-1] // value_size
+
+    def kernel(passes: int) -> Kernel:
+        count = passes * batch * products
+        return partial(costs.matmul, count, tokens, value_size, key_size, query.dtype)
+
+    return Plan(kernel(1), [BackwardStep(op.operands, kernel(2), op.operands)])
 
 
 def _attention(op: Op) -> Plan:
@@ -162,6 +211,16 @@ RULES: Mapping[str, Rule] = {
     "QLinearMatMul": _integer_matmul,
     "MatMulNBits": _packed_matmul,
     "Attention": _attention,
+    "LinearAttention": _linear_attention,
+    "Einsum": _einsum,
+    "GroupedMatMul": _grouped_matmul,
+    "AffineGrid": _affine_grid,
     **dict.fromkeys(("Conv", "ConvTranspose", "ConvInteger", "QLinearConv"), _convolution),
+    **dict.fromkeys(("DeformConv", "CausalConvWithState"), _convolution),
+    **{
+        f"ai.onnx.ml.{kind}{task}": _classical_model
+        for kind in ("Linear", "SVM")
+        for task in ("Classifier", "Regressor")
+    },
     **dict.fromkeys(_GATES, _recurrent),
 }

@@ -5,15 +5,16 @@ Costing their parts would count several times the memory traffic.
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 from itercast_schemas.nodes import TensorRole
 from itercast_tracegen.onnx.program import Op, Value, consumers_of
 
 _LONGEST_PATTERN = 14
-_BEFORE_SOFTMAX = frozenset({"Add", "Sub", "Mul", "Div", "Where", "Cast", "Identity"})
-_AFTER_SOFTMAX = frozenset({"Cast", "Dropout", "Identity"})
+_KEEPING = frozenset({"Cast", "Identity", "Reshape"})
+_BEFORE_SOFTMAX = _KEEPING | {"Add", "Sub", "Mul", "Div", "Where", "Max", "Tanh"}
+_AFTER_SOFTMAX = _KEEPING | {"Dropout"}
 _ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Reciprocal", "Cast"})
 _CURVES = frozenset({"Erf", "Tanh", "Sigmoid"})
 
@@ -24,6 +25,7 @@ class _Match:
     """The last one gives the result, and the joined operator takes its place."""
     type: str
     inputs: tuple[Value | None, ...]
+    attributes: dict[str, Any] = field(default_factory=dict)
 
 
 class _Graph:
@@ -65,10 +67,9 @@ def _join(ops: list[Op], outputs: list[Value], finder: _Finder) -> list[Op]:
             matches.append(match)
             used.update(match.parts)
     joined = {
-        match.parts[-1]: Op(
-            match.type, match.inputs, (match.parts[-1].result,), {}, match.parts[-1].layer
-        )
+        last: Op(match.type, match.inputs, (last.result,), match.attributes, last.layer)
         for match in matches
+        for last in match.parts[-1:]
     }
     return [joined.get(op, op) for op in ops if op in joined or op not in used]
 
@@ -78,7 +79,7 @@ def _is_literal(value: Value) -> bool:
 
 
 def _variables(op: Op) -> list[Value]:
-    operands = op.operands[:1] if op.type == "ReduceMean" else op.operands
+    operands = op.operands[:1] if op.type in ("ReduceMean", "Reshape") else op.operands
     return [value for value in operands if not _is_literal(value)]
 
 
@@ -156,7 +157,8 @@ def _attention(graph: _Graph, softmax: Op) -> _Match | None:
     key, turning = _without_scaling(graph, key, ("Mul", "Div", "Transpose", "Reshape"))
     # The fifth and sixth inputs of Attention are its cache.
     inputs = (query, key, value, None, None, None, *masks)
-    return _Match([*scaling, *turning, *before, softmax, *after], "Attention", inputs)
+    parts = [*scaling, *turning, *before, softmax, *after]
+    return _Match(parts, "Attention", inputs, {"masked_scores": softmax.input(0)})
 
 
 def _path_from_scores(graph: _Graph, value: Value, most_ops: int) -> list[Op] | None:
@@ -167,11 +169,16 @@ def _path_from_scores(graph: _Graph, value: Value, most_ops: int) -> list[Op] | 
     if op.type == "MatMul" and len(op.operands) == 2:
         return [op]
     for operand in op.operands if op.type in _BEFORE_SOFTMAX else ():
-        if operand.shape == value.shape and (
+        if _same_squares(operand, value) and (
             path := _path_from_scores(graph, operand, most_ops - 1)
         ):
             return [*path, op]
     return None
+
+
+def _same_squares(a: Value, b: Value) -> bool:
+    """Equal in shape, but for whether the batch and the heads are one axis or two."""
+    return a.elements == b.elements and a.shape[-2:] == b.shape[-2:]
 
 
 def _path_to_values(graph: _Graph, weights: Value) -> list[Op] | None:
@@ -186,6 +193,8 @@ def _path_to_values(graph: _Graph, weights: Value) -> list[Op] | None:
         zeroes_nans = types == ["IsNaN", "Where"] and graph.only_consumer(consumers[0].result)
         if not zeroes_nans and not (len(types) == 1 and types[0] in _AFTER_SOFTMAX):
             break
+        if not _same_squares(weights, consumers[-1].result):
+            break
         weights = consumers[-1].result
     return None
 
@@ -194,7 +203,7 @@ def _without_scaling(graph: _Graph, value: Value, types: tuple[str, ...]) -> tup
     """The operand before the scaling, and turning, that a fused kernel does as it reads it."""
     parts = []
     while (op := graph.private_producer(value)) and op.type in types:
-        sources = op.operands[:1] if op.type == "Reshape" else _variables(op)
+        sources = _variables(op)
         if len(sources) != 1 or sources[0].elements != value.elements:
             break
         parts.append(op)

@@ -1,13 +1,15 @@
 """The plan of every operator. Backward keeps the values that PyTorch's autograd would keep."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
 from onnx import TensorProto
 
 from itercast_schemas.nodes import Cost, OperatorKind
 from itercast_tracegen import costs
 from itercast_tracegen.onnx import matrix_rules
-from itercast_tracegen.onnx.plans import BackwardStep, Plan, Rule, streaming
+from itercast_tracegen.onnx.plans import BackwardStep, Kernel, Plan, Rule, streaming
 from itercast_tracegen.onnx.program import Op, Value, present
 
 _ELEMENTWISE, _REDUCTION = OperatorKind.ELEMENTWISE, OperatorKind.REDUCTION
@@ -15,14 +17,16 @@ _NORMALIZATION, _COPY = OperatorKind.NORMALIZATION, OperatorKind.COPY
 RESHAPES = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 JOINED_WEIGHTS = "JoinedWeights"
 """The type of an operator whose result is several weights, each read where it is stored."""
+FAKE_QUANTIZE = "FakeQuant"
+"""Rounds to integers and back. The gradient passes straight through it."""
 
 
 def plan_of(op: Op) -> Plan:
     return _RULES.get(op.type, _unknown)(op)
 
 
-def has_rule(op: Op) -> bool:
-    return op.type in _RULES and not (op.type == "Einsum" and len(op.operands) > 2)
+def has_rule(op_type: str) -> bool:
+    return op_type in _RULES
 
 
 def _largest(op: Op) -> Value:
@@ -167,10 +171,43 @@ def _cross_entropy(op: Op) -> Plan:
     return Plan(kernel, [BackwardStep([scores], kernel, saved)], stash)
 
 
-def _einsum(op: Op) -> Plan:
-    if len(op.operands) == 2:
-        return matrix_rules.einsum_product(op)
-    return _simple(_REDUCTION)(op) if len(op.operands) == 1 else _unknown(op)
+def _with_flops(op: Op, flops: float, saved: Sequence[Value] = (), passes: int = 1) -> Plan:
+    """Arithmetic that is no matrix product. Backward does `passes` times as much."""
+
+    def kernel(count: float) -> Kernel:
+        cost = streaming(_REDUCTION, _largest(op))
+        return lambda moved_bytes: replace(cost(moved_bytes), flops=round(count))
+
+    return Plan(kernel(flops), [BackwardStep([op.input(0)], kernel(passes * flops), saved)])
+
+
+def _fourier(op: Op) -> Plan:
+    """A fast transform of n complex points takes 5 n log2(n) FLOPs, and of real ones half."""
+    x, result = op.input(0), op.result
+    if op.type == "STFT":
+        axis, window, length = 2, op.optional(2), op.optional(3)
+        points = window.elements if window else _scalar(length, x.shape[1])
+    else:
+        axis = _scalar(op.optional(2), op.attributes.get("axis", -2))
+        points = _scalar(op.optional(1), max(x.shape[axis], result.shape[axis]))
+    transforms = result.elements // max(result.shape[axis] * result.shape[-1], 1)
+    share = min(x.shape[-1], result.shape[-1]) / 2
+    return _with_flops(op, transforms * share * 5 * points * math.log2(max(points, 1)))
+
+
+def _scalar(value: Value | None, default: int) -> int:
+    return default if value is None or value.data is None else int(value.data.item())
+
+
+def _determinant(op: Op) -> Plan:
+    """An LU factorization takes 2/3 n^3 FLOPs, and the inverse that backward needs 2 n^3."""
+    x = op.input(0)
+    return _with_flops(op, 2 / 3 * x.elements * x.shape[-1], [x, op.result], passes=3)
+
+
+def _regions(op: Op) -> Plan:
+    kernel = streaming(OperatorKind.GATHER, op.result)
+    return Plan(kernel, [BackwardStep([op.input(0)], kernel, op.operands[1:])])
 
 
 def _each(names: str, rule: Rule) -> dict[str, Rule]:
@@ -193,7 +230,11 @@ _RULES: Mapping[str, Rule] = {
     "Expand": _expand,
     "Where": _where,
     "Dropout": _dropout,
-    "Einsum": _einsum,
+    "Det": _determinant,
+    **_each("DFT STFT", _fourier),
+    **_each("RoiAlign MaxRoiPool", _regions),
+    "TensorScatter": _simple(_COPY, inputs=2),
+    FAKE_QUANTIZE: _simple(_ELEMENTWISE, saves="inputs"),
     "SoftmaxCrossEntropyLoss": _cross_entropy,
     **_each(
         "Relu Sigmoid Tanh Exp Expm1 Sqrt Reciprocal Tan", _simple(_ELEMENTWISE, saves="result")
@@ -214,7 +255,8 @@ _RULES: Mapping[str, Rule] = {
         "And Or Xor Not Equal Greater GreaterOrEqual Less LessOrEqual IsInf IsNaN Sign Floor Ceil "
         "Round BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor QuantizeLinear "
         "DynamicQuantizeLinear OneHot Range EyeLike Bernoulli RandomNormal RandomNormalLike "
-        "RandomUniform RandomUniformLike",
+        "RandomUniform RandomUniformLike BitCast Pack Unpack DequantizePacked BlackmanWindow "
+        "HammingWindow HannWindow MelWeightMatrix",
         _simple(_ELEMENTWISE, inputs=0),
     ),
     "ConstantOfShape": _simple(_COPY, inputs=0),
@@ -232,7 +274,11 @@ _RULES: Mapping[str, Rule] = {
         "ReduceSumSquare CumProd LogCumSumExp LpPool GlobalLpPool",
         _simple(_REDUCTION, saves="inputs"),
     ),
-    **_each("ArgMax ArgMin Hardmax NonZero Multinomial", _simple(_REDUCTION, inputs=0)),
+    **_each(
+        "ArgMax ArgMin Hardmax NonZero Multinomial Unique NonMaxSuppression TfIdfVectorizer",
+        _simple(_REDUCTION, inputs=0),
+    ),
+    **_each("ai.onnx.ml.Scaler ai.onnx.ml.Normalizer", _simple(_ELEMENTWISE)),
     **_each("Softmax LogSoftmax", _simple(_NORMALIZATION, saves="result")),
     "BiasSoftmax": _simple(_NORMALIZATION, saves="result", inputs=2),
     # The input, scale and shift. Batch normalization's running statistics come after them.

@@ -109,6 +109,12 @@ def _attend(
     )
 
 
+def _mask(call: Call, padding_slot: int) -> Value | None:
+    """The additive bias, else the padding mask if it has a row for each query."""
+    padding = call.optional(padding_slot)
+    return call.optional(5) or (padding if padding and len(padding.shape) > 2 else None)
+
+
 def _refuse_cache(past: Value | None) -> None:
     if past is not None and past.elements:
         raise ExportError(
@@ -131,7 +137,7 @@ def _projected_attention(call: Call) -> list[Value]:
     widths = call.attributes.get("qkv_hidden_sizes") or [weight.shape[1] // 3] * 3
     qkv = _split_last(call, packed, widths)
     causal = bool(call.attributes.get("unidirectional"))
-    outputs = [_attend(call, qkv, call.optional(5), causal=causal)]
+    outputs = [_attend(call, qkv, _mask(call, 3), causal=causal)]
     if _wants(call, 1):
         caches = [_cache(call, part, heads) for part in qkv[1:]]
         outputs.append(call.emit("Concat", caches, x.like((2, *caches[0].shape))))
@@ -156,9 +162,7 @@ def _multi_head_attention(call: Call) -> list[Value]:
         widths = [part.shape[-1] * (heads if len(part.shape) == 4 else 1) for part in qkv]
         biases = _split_last(call, bias, widths)
         qkv = [call.emit("Add", pair, pair[0].like()) for pair in zip(qkv, biases, strict=True)]
-    result = _attend(
-        call, qkv, call.optional(5), causal=bool(call.attributes.get("unidirectional"))
-    )
+    result = _attend(call, qkv, _mask(call, 4), causal=bool(call.attributes.get("unidirectional")))
     return [result, *(_cache(call, part, heads) for part in qkv[1:])]
 
 

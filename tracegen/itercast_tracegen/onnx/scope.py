@@ -12,6 +12,24 @@ import onnx
 from itercast_schemas.errors import ExportError
 from itercast_tracegen.onnx.program import Binding, Op, Value
 
+MAX_OPERATORS = 1_000_000
+
+
+class NodeError(ExportError):
+    """An error that needs no further node to be named."""
+
+
+class LimitError(NodeError):
+    """The model unrolls to more than can be built."""
+
+
+def check_operators(count: int) -> None:
+    if count > MAX_OPERATORS:
+        raise LimitError(
+            f"its loops, functions and sequences unroll to more than {MAX_OPERATORS:,} operators. "
+            "Export it with fewer rounds or a shorter sequence."
+        )
+
 
 @dataclass(frozen=True)
 class Scope:
@@ -38,8 +56,13 @@ class Walker(Protocol):
 
     ops: list[Op]
     warnings: list[str]
+    visits: int
+    only_counts: bool
+    """Whether rounds that repeat an earlier one are counted and not run."""
 
     def append(self, op: Op) -> None: ...
+
+    def count(self, visits: int) -> None: ...
 
     def run_graph(
         self, graph: onnx.GraphProto, scope: Scope, inputs: Sequence[Binding | None]

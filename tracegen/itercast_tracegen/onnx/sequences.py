@@ -8,7 +8,7 @@ from onnx import TensorProto
 from itercast_schemas.errors import ExportError
 from itercast_schemas.nodes import Shape
 from itercast_tracegen.onnx.program import Binding, Value
-from itercast_tracegen.onnx.scope import Call
+from itercast_tracegen.onnx.scope import Call, check_operators
 
 
 def known_integers(name: str, content: int | Shape) -> Value:
@@ -19,6 +19,7 @@ def known_integers(name: str, content: int | Shape) -> Value:
 def unbind(call: Call, whole: Value, axis: int) -> tuple[Value, ...]:
     """The slices of `whole` along `axis`, without that axis."""
     axis %= len(whole.shape)
+    check_operators(whole.shape[axis])
     shape = whole.shape[:axis] + whole.shape[axis + 1 :]
     parts = tuple(whole.like(shape) for _ in range(whole.shape[axis]))
     call.emit("Split", [whole], *parts)
@@ -40,7 +41,7 @@ def _resized(value: Value, axis: int, size: int) -> Value:
     return value.like(tuple(shape))
 
 
-def _members(call: Call) -> list[Value]:
+def members(call: Call) -> list[Value]:
     if not isinstance(sequence := call.inputs[0], tuple):
         raise ExportError("its first input must be a sequence.")
     return list(sequence)
@@ -63,6 +64,7 @@ def _split(call: Call) -> list[Binding]:
         raise ExportError("the sizes of the parts depend on the model's inputs.")
     total, lengths = whole.shape[axis], given.tolist()
     if given.ndim == 0:
+        check_operators(total // lengths)
         lengths = [min(lengths, total - start) for start in range(0, total, lengths)]
     if sum(lengths) != total:
         raise ExportError(f"the parts {lengths} do not add up to {total}.")
@@ -72,7 +74,7 @@ def _split(call: Call) -> list[Binding]:
 
 
 def _concatenate(call: Call) -> list[Binding]:
-    parts, axis = _members(call), call.attribute("axis")
+    parts, axis = members(call), call.attribute("axis")
     if call.attributes.get("new_axis", 0):
         return [stack(call, parts, axis)]
     whole = _resized(parts[0], axis, sum(part.shape[axis] for part in parts))
@@ -80,19 +82,19 @@ def _concatenate(call: Call) -> list[Binding]:
 
 
 def _insert(call: Call) -> list[Binding]:
-    members = _members(call)
-    members.insert(_position(call, 2, len(members)), call.tensor(1))
-    return [tuple(members)]
+    parts = members(call)
+    parts.insert(_position(call, 2, len(parts)), call.tensor(1))
+    return [tuple(parts)]
 
 
 def _erase(call: Call) -> list[Binding]:
-    members = _members(call)
-    del members[_position(call, 1, -1)]
-    return [tuple(members)]
+    parts = members(call)
+    del parts[_position(call, 1, -1)]
+    return [tuple(parts)]
 
 
 def _at(call: Call) -> list[Binding]:
-    return [_members(call)[_position(call, 1, 0)]]
+    return [members(call)[_position(call, 1, 0)]]
 
 
 def _construct(call: Call) -> list[Binding]:
@@ -100,7 +102,7 @@ def _construct(call: Call) -> list[Binding]:
 
 
 def _length(call: Call) -> list[Binding]:
-    return [known_integers(call.node.output[0], len(_members(call)))]
+    return [known_integers(call.node.output[0], len(members(call)))]
 
 
 LOWERINGS = {

@@ -15,14 +15,23 @@ from onnx import numpy_helper
 from itercast_schemas.errors import ExportError, ItercastError
 from itercast_schemas.nodes import TensorRole
 from itercast_tracegen.onnx import control_flow, inference, runtime_ops, sequences
+from itercast_tracegen.onnx.einsum import in_pairs
 from itercast_tracegen.onnx.inputs import declared_shape, dim_flags
 from itercast_tracegen.onnx.layers import layer_of
 from itercast_tracegen.onnx.loading import external_file, read_tensor
 from itercast_tracegen.onnx.program import Binding, Op, Value, present
-from itercast_tracegen.onnx.scope import Call, Scope, as_tensor, label_of
+from itercast_tracegen.onnx.quantization import is_quantized, refusal
+from itercast_tracegen.onnx.rules import FAKE_QUANTIZE
+from itercast_tracegen.onnx.scope import (
+    Call,
+    NodeError,
+    Scope,
+    as_tensor,
+    check_operators,
+    label_of,
+)
 from itercast_tracegen.options import Progress
 
-MAX_VISITS = 1_000_000
 _MAX_NESTING = 64
 _VISITS_PER_REPORT = 2000
 # Larger floating-point tensors are weights, from which no shape is computed.
@@ -31,11 +40,9 @@ _MAX_KNOWN_FLOATS = 64
 Lowering = Callable[[Call], Sequence[Binding | None]]
 
 
-class NodeError(ExportError):
-    """An error that already names the node at which it arose."""
-
-
 class ShapePass:
+    only_counts = False
+
     def __init__(
         self,
         model: onnx.ModelProto,
@@ -49,12 +56,13 @@ class ShapePass:
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._stored: dict[tuple[int | str, ...], Value] = {}
         self._missing_files: dict[str, None] = {}
-        self._visits = 0
+        self.opsets = _opsets(model.opset_import)
+        self.visits = 0
 
     def run(self, inputs: Sequence[Value]) -> dict[str, Binding]:
         """Fill `ops`, and return the model's outputs by name."""
         graph = self._model.graph
-        scope = Scope(_opsets(self._model.opset_import), ChainMap({v.name: v for v in inputs}))
+        scope = Scope(self.opsets, ChainMap({v.name: v for v in inputs}))
         if (version := scope.opsets.get("", 0)) > onnx.defs.onnx_opset_version():
             self.warnings.append(
                 f"The file's operator set {version} is newer than the installed onnx, so its "
@@ -64,7 +72,13 @@ class ShapePass:
         return {info.name: value for info, value in zip(graph.output, outputs, strict=True)}
 
     def append(self, op: Op) -> None:
-        self.ops.append(op)
+        self.ops += in_pairs(op) if op.type == "Einsum" and len(op.operands) > 1 else [op]
+
+    def count(self, visits: int) -> None:
+        before, self.visits = self.visits, self.visits + visits
+        check_operators(self.visits)
+        if self._progress and before // _VISITS_PER_REPORT < self.visits // _VISITS_PER_REPORT:
+            self._progress(f"finding shapes: {self.visits:,} operators")
 
     def run_graph(
         self, graph: onnx.GraphProto, scope: Scope, inputs: Sequence[Binding | None]
@@ -81,17 +95,19 @@ class ShapePass:
         return self._run_nodes(graph.node, scope, [info.name for info in graph.output])
 
     def _run_nodes(
-        self, nodes: Iterable[onnx.NodeProto], scope: Scope, outputs: Iterable[str]
+        self, nodes: Sequence[onnx.NodeProto], scope: Scope, outputs: Iterable[str]
     ) -> list[Binding]:
         if len(scope.site) > _MAX_NESTING:
             raise ExportError("functions or subgraphs nest too deeply; does one call itself?")
+        check_operators(len(nodes))
+        self.count(not nodes)
         for position, node in enumerate(nodes):
             self._visit(_with_arguments(node, scope.arguments), position, scope)
         found = (scope.look_up(name) for name in outputs)
         return [value if isinstance(value, tuple) else as_tensor(value) for value in found]
 
     def _visit(self, node: onnx.NodeProto, position: int, scope: Scope) -> None:
-        self._count_visit()
+        self.count(1)
         own = replace(scope, site=(*scope.site, position), layer=layer_of(node) or scope.layer)
         inputs = [scope.look_up(name) for name in node.input]
         try:
@@ -109,18 +125,13 @@ class ShapePass:
             ) from error
         scope.names.update((n, v) for n, v in zip(node.output, outputs, strict=False) if n)
 
-    def _count_visit(self) -> None:
-        self._visits += 1
-        if self._visits > MAX_VISITS:
-            raise ExportError(f"the model unrolls to more than {MAX_VISITS:,} operators.")
-        if self._progress and self._visits % _VISITS_PER_REPORT == 0:
-            self._progress(f"finding shapes: {self._visits:,} operators")
-
     def _lowering(self, node: onnx.NodeProto) -> Lowering:
         if (node.domain, node.op_type, node.overload) in self._functions:
             return self._inline
         if (node.domain, node.op_type) in runtime_ops.LOWERINGS:
             return runtime_ops.LOWERINGS[node.domain, node.op_type]
+        if (node.domain, node.op_type) in _DEFINED_AS_FUNCTIONS:
+            return self._inline
         if node.domain:
             return self._ordinary
         if node.op_type == "Constant":
@@ -129,7 +140,8 @@ class ShapePass:
 
     def _inline(self, call: Call) -> list[Binding]:
         node = call.node
-        function = self._functions[node.domain, node.op_type, node.overload]
+        function = self._functions.get((node.domain, node.op_type, node.overload))
+        function = function or _definition(call)
         names: dict[str, Binding | None] = dict.fromkeys(function.input)
         names.update(zip(function.input, call.inputs, strict=False))
         scope = replace(
@@ -167,13 +179,19 @@ class ShapePass:
         results: dict[str, Value] = {}
         if schema := inference.find_schema(node, call.scope.opsets):
             results = inference.infer_results(schema, node, inputs, call.scope.opsets)
+        elif is_quantized(node.op_type):
+            raise NodeError(refusal([node.op_type]))
         outputs = [
             results.get(name) or self._declared(name, call, known_type=schema is not None)
             if name
             else None
             for name in node.output
         ]
+        if node.op_type == "DFT" and schema and schema.since_version < 20:
+            call.attributes.setdefault("axis", 1)
         op_type = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+        if op_type == "DequantizeLinear" and (rounding := _rounding(call.tensor(0))):
+            op_type, inputs = FAKE_QUANTIZE, rounding.inputs[:1]
         if present(outputs):
             self.append(Op(op_type, inputs, tuple(outputs), call.attributes, call.scope.layer))
         return outputs
@@ -187,7 +205,7 @@ class ShapePass:
             sizes = tuple(self._dims[s] if isinstance(s, str) else s for s in shape)
             self.warnings.append(
                 f"The shapes of {call.node.op_type}'s results cannot be inferred; "
-                "those that the file declares were taken on trust."
+                "those that the file declares were taken on trust. Check that they are training's."
             )
             return Value(name, sizes, info.type.tensor_type.elem_type)
         if not known_type:
@@ -200,6 +218,24 @@ class ShapePass:
             f"Give {dim_flags(unbound)}." if unbound else "Declare it in the file's value_info."
         )
         raise ExportError(f"the shape of {name!r} is unknown, because {cause}. {remedy}")
+
+
+def _definition(call: Call) -> onnx.FunctionProto:
+    """The function by which ONNX defines a standard operator, for this node's attributes."""
+    if (schema := inference.find_schema(call.node, call.scope.opsets)) is None:
+        raise ExportError("the operator is unknown. Upgrade onnx.")
+    types = [
+        onnx.helper.make_tensor_type_proto(value.elem_type, value.shape).SerializeToString()
+        for value in present(call.tensors())
+    ]
+    define = schema.get_context_dependent_function  # type: ignore[attr-defined]
+    return onnx.FunctionProto.FromString(define(call.node.SerializeToString(), types))
+
+
+def _rounding(integers: Value) -> Op | None:
+    """Training with quantization in mind rounds a tensor, and turns it back at once."""
+    op = integers.producer
+    return op if op and op.type == "QuantizeLinear" else None
 
 
 def _shape(call: Call) -> list[Value]:
@@ -228,6 +264,7 @@ def _identity(call: Call) -> list[Binding]:
     return [call.emit("Identity", [source], result)]
 
 
+_DEFINED_AS_FUNCTIONS = frozenset({("ai.onnx.preview", "FlexAttention")})
 _LOWERINGS: Mapping[str, Lowering] = {
     "Shape": _shape,
     "Size": _size,

@@ -30,7 +30,7 @@ class Folded:
     """The parameters that were cut, joined or computed with, so that their sizes are lost."""
 
 
-def restore_merged(ops: list[Op]) -> list[Value]:
+def restore_merged(ops: list[Op], folder: Path) -> list[Value]:
     """The TorchScript exporter replaces an equal weight by an Identity that keeps its name."""
     consumers = consumers_of(ops)
 
@@ -40,6 +40,17 @@ def restore_merged(ops: list[Op]) -> list[Value]:
         calls |= {use.layer for use in consumers[op.input(0)] if use.type != "Identity"}
         return is_anonymous(op.result) and len(calls) > 1 and is_one_module(calls)
 
+    def biases_after(weight: Value) -> set[Value]:
+        products = [use.result for use in consumers[weight] if use.type == "MatMul"]
+        sums = [use for product in products for use in consumers[product] if use.type == "Add"]
+        return {x for use in sums for x in use.operands if x.is_initializer and x.is_vector}
+
+    def is_tied(op: Op) -> bool:
+        """A cloned layer has an equal bias too, so layers whose biases differ share the matrix."""
+        own, other = biases_after(op.result), biases_after(op.input(0))
+        differ = bool(own and other and own.isdisjoint(other))
+        return is_anonymous(op.result) and differ and not _is_filler(op.input(0), folder)
+
     copies = [
         op
         for op in ops
@@ -47,7 +58,7 @@ def restore_merged(ops: list[Op]) -> list[Value]:
         and op.input(0).is_initializer
         and not op.result.name.startswith("/")
         and not op.result.name.isdigit()
-        and not is_called_again(op)
+        and not (is_called_again(op) or is_tied(op))
     ]
     for op in copies:
         copy = op.result

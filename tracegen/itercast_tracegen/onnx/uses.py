@@ -7,12 +7,14 @@ from itercast_tracegen.onnx.program import Op
 _ADDING = frozenset({"Add", "Sum", "BiasAdd", "BiasGelu", "FastGelu", "BiasSplitGelu"})
 _MATRIX_SLOTS = {
     **dict.fromkeys(("MatMul", "Gemm", "Einsum"), (0, 1)),
-    **dict.fromkeys(("Conv", "ConvTranspose"), (1,)),
+    **dict.fromkeys(("Conv", "ConvTranspose", "DeformConv", "CausalConvWithState"), (1,)),
+    "GroupedMatMul": (1,),
     **dict.fromkeys(("LSTM", "GRU", "RNN"), (1, 2)),
     "Gather": (0,),
 }
 _VECTOR_SLOTS = {
-    **dict.fromkeys(("MatMul", "Gemm", "Conv", "ConvTranspose"), (2,)),
+    **dict.fromkeys(("MatMul", "Gemm", "Conv", "ConvTranspose", "CausalConvWithState"), (2,)),
+    **dict.fromkeys(("DeformConv", "GroupedMatMul"), (3,)),
     **dict.fromkeys(("LSTM", "GRU", "RNN"), (3, 7)),
     **dict.fromkeys(("PRelu", "BiasGelu", "FastGelu", "BiasAdd", "BiasSplitGelu"), (1,)),
     "GroupNorm": (1, 2),

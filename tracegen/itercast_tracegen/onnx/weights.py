@@ -16,8 +16,9 @@ from itercast_tracegen.onnx.gradient_paths import reached_from
 from itercast_tracegen.onnx.layers import is_anonymous
 from itercast_tracegen.onnx.loading import read_tensor
 from itercast_tracegen.onnx.program import Op, Value, consumers_of, some_names
-from itercast_tracegen.onnx.rules import RESHAPES
+from itercast_tracegen.onnx.rules import FAKE_QUANTIZE, RESHAPES
 from itercast_tracegen.onnx.stand_ins import Folded, restore_folded, restore_merged
+from itercast_tracegen.onnx.tied_weights import Ties
 from itercast_tracegen.onnx.uses import Use
 
 _SIGNATURE_KEY = "pkg.torch.export.ExportedProgram.graph_signature"
@@ -25,7 +26,7 @@ _SIGNATURE_LINE = re.compile(r"^\S+: (\w+) target='([^']*)'", re.MULTILINE)
 _BUFFER_NAME = re.compile(r"running_(mean|var)|inv_freq|masked_bias")
 # Attention masks hold this or less where they hide a position. No weight comes near it.
 _MASKED = -1e4
-_REARRANGING = RESHAPES | {"Transpose", "Cast", "Expand", "Slice", "Split", "Concat"}
+_REARRANGING = RESHAPES | {"Transpose", "Cast", "Expand", "Slice", "Split", "Concat", FAKE_QUANTIZE}
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Weights:
     declared: dict[str, str] = field(default_factory=dict)
     """PARAMETER, BUFFER or another kind by name, where torch's exporter recorded them."""
     restored: list[Value] = field(default_factory=list)
-    """Parameters that the exporter had merged with an equal one."""
+    """Nameless parameters that the exporter merged with an equal one, to which they may be tied."""
     altered: list[str] = field(default_factory=list)
     """The names of parameters that the exporter folded into tensors of other sizes."""
     warnings: list[str] = field(default_factory=list)
@@ -48,7 +49,7 @@ def find_weights(
     signature = "".join(p.value for p in model.graph.metadata_props if p.key == _SIGNATURE_KEY)
     weights = Weights(declared={name: kind for kind, name in _SIGNATURE_LINE.findall(signature)})
     from_torchscript = model.producer_name == "pytorch" and not weights.declared
-    restored = restore_merged(ops) if from_torchscript else []
+    restored = restore_merged(ops, folder) if from_torchscript else []
     listed = {name for name, kind in weights.declared.items() if kind == "PARAMETER"}
     folded = restore_folded(model.graph, ops, listed, folder) if listed else Folded()
     weights.altered = folded.altered
@@ -58,11 +59,24 @@ def find_weights(
         value.role, value.data, value.producer = TensorRole.PARAMETER, None, None
     ops[:] = [op for op in ops if op.result not in weights.uses]
     frozen = _name_and_freeze(weights, freeze)
+    ties = Ties(weights.uses, folder, from_torch=model.producer_name == "pytorch")
+    for copy, original in ties.originals.items():
+        _make_view(copy, original, weights, ops)
+        for marked in (frozen, judge.reached):
+            if copy in marked:
+                marked.add(original)
     for value in weights.uses:
         value.requires_grad = value in judge.reached and value not in frozen
-    weights.restored = [value for value in restored if value.requires_grad]
-    weights.warnings = list(judge.warnings(weights.uses.keys() - frozen))
+    weights.restored = [value for value in restored if value.requires_grad and is_anonymous(value)]
+    weights.warnings = [*judge.warnings(weights.uses.keys() - frozen), *ties.warnings]
     return weights
+
+
+def _make_view(copy: Value, original: Value, weights: Weights, ops: list[Op]) -> None:
+    uses = weights.uses.pop(copy)
+    weights.uses[original] = weights.uses[original] + uses
+    copy.role, copy.stored, copy.is_initializer = TensorRole.ACTIVATION, None, False
+    ops.insert(0, Op("Identity", (original,), (copy,), {}, uses[0].op.layer))
 
 
 def _name_and_freeze(weights: Weights, patterns: Iterable[str]) -> set[Value]:
@@ -179,7 +193,8 @@ class _Judge:
         if self._fixed:
             yield (
                 "Used like weights but stored in Constant nodes, so taken for fixed: "
-                f"{some_names(value.name for value in self._fixed)}."
+                f"{some_names(value.name for value in self._fixed)}. To train them, store them as "
+                "initializers."
             )
         if idle := [v.trace_name for v in self.uses if v in unfrozen and v not in self.reached]:
             yield f"The loss does not depend on {some_names(idle)}, so no gradient is reduced."
