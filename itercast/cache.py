@@ -4,9 +4,11 @@ import hashlib
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from importlib import metadata, resources
+from importlib import metadata
 from pathlib import Path
 
+from itercast.fingerprints import installed_digest
+from itercast.version import __version__
 from itercast_schemas.errors import ItercastError
 from itercast_schemas.etz import read_etz
 from itercast_schemas.trace import Trace
@@ -25,6 +27,7 @@ def cached(name: str, settings: object, make: Callable[[], Trace]) -> Trace:
     trace = make()
     with suppress(ItercastError, OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)  # A damaged entry may no longer look like a trace.
         trace.save(path)
     return trace
 
@@ -36,10 +39,6 @@ def _folder() -> Path:
 
 
 def _key(settings: object) -> str:
-    """The source stands for our version, whose number does not change with every edit."""
-    digest = hashlib.sha256(repr((settings, metadata.version("torch"))).encode())
-    folders = [Path(str(resources.files(package))) for package in _PACKAGES_THAT_SHAPE_A_TRACE]
-    for path in sorted(path for folder in folders for path in folder.rglob("*.py")):
-        digest.update(path.read_bytes())
-    digest.update(Path(__file__).with_name("version.py").read_bytes())
-    return digest.hexdigest()[:24]
+    sources = [installed_digest(package) for package in _PACKAGES_THAT_SHAPE_A_TRACE]
+    key = (settings, metadata.version("torch"), __version__, sources)
+    return hashlib.sha256(repr(key).encode()).hexdigest()[:24]

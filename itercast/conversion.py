@@ -7,8 +7,10 @@ from itercast.loading import FilePath, TraceSource, as_file, as_trace
 from itercast.tabular import write_graphml, write_layers
 from itercast_schemas.anonymizing import anonymized
 from itercast_schemas.errors import ConfigError, unknown_name
+from itercast_schemas.file_kinds import FileKind
 from itercast_schemas.files import check_output
 from itercast_schemas.plan import PlanSource, load_plan
+from itercast_schemas.signals import clean_exit_on_signals
 from itercast_simulator.compute.timing import ComputeTimer
 from itercast_simulator.system.loading import SystemSource, load_system
 from itercast_simulator.system.parsing import parse_accelerator
@@ -22,8 +24,10 @@ _FLAGS_OF = {
     "graphml": (),
 }
 _FORMAT_OF_SUFFIX = {".csv": "layers", ".graphml": "graphml"}
+_KIND_OF_FORMAT = {"etz": FileKind.TRACE, "layers": FileKind.LAYERS, "graphml": FileKind.GRAPHML}
 
 
+@clean_exit_on_signals()
 def convert(
     trace: TraceSource,
     output: FilePath,
@@ -70,7 +74,7 @@ def convert(
 
         check_folder(path, *inputs)
     else:
-        check_output(path, *inputs)
+        check_output(path, _KIND_OF_FORMAT[to], *inputs)
     cluster = None
     if system is not None:
         cluster = load_system(
@@ -109,7 +113,7 @@ def convert(
             if accelerator
             else None
         )
-        warnings += write_layers(written, path, ComputeTimer(device, compute))
+        warnings += write_layers(written, path, ComputeTimer(device, compute, trace=loaded))
     else:
         write_graphml(written, path)
     return list(dict.fromkeys(warnings))

@@ -1,6 +1,7 @@
 """Opens a trace in any format that itercast reads."""
 
 import os
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -50,7 +51,7 @@ class TraceFile:
         if source in (Source.FACTORY, Source.HUGGING_FACE):
             raise TraceError(
                 f"{self.path} is {source.value}, not a trace. "
-                f"First run: itercast export {self.path} -o model.etz"
+                f"First run: itercast export {shlex.quote(str(self.path))} -o model.etz"
             )
         from itercast.exporting import export
 

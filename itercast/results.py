@@ -37,7 +37,7 @@ class Comparison:
 
     results: list[Result]
     reference: Result
-    """What speed-ups are measured against: the default policy if it was run, else the first."""
+    """What speed-ups are measured against: what jobs run today if that was run, else the first."""
 
     @property
     def best(self) -> Result:

@@ -1,6 +1,6 @@
 """Replays traces and single collectives."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -15,7 +15,13 @@ from itercast_schemas.units import parse_bytes
 from itercast_simulator.compute.timing import ACCELERATOR_UNUSED, Speeds
 from itercast_simulator.extensions import load_entry_points
 from itercast_simulator.fusion import COMPARED_FUSIONS, FUSION_POLICIES
-from itercast_simulator.policy import choose_policy, default_fusion, policy_of_plan, recorded_policy
+from itercast_simulator.policy import (
+    RUNNABLE_LAUNCHES,
+    choose_policy,
+    default_fusion,
+    policy_of_plan,
+    recorded_policy,
+)
 from itercast_simulator.replay import Replay, time_collective
 from itercast_simulator.results import IterationFigures
 from itercast_simulator.schedulers import COMPARED_SCHEDULERS, SCHEDULERS
@@ -23,6 +29,7 @@ from itercast_simulator.system.loading import SystemSource, load_system
 from itercast_simulator.system.model import System
 
 COLLECTIVE_KINDS = ("all-reduce", "reduce-scatter", "all-gather", "all-to-all", "broadcast")
+_NCCL = "nccl"
 
 
 def simulate(
@@ -116,19 +123,25 @@ def compare(
 ) -> Comparison:
     """`simulate` for every pair of the fusion policies and schedulers named. `all` names every one.
 
-    The defaults are single, wfbp, ddp, mg-wfbp and asc-wfbp; and baseline, themis, themis-fifo and
-    the system's own scheduler.
+    The defaults are single, wfbp, ddp, mg-wfbp and asc-wfbp; and baseline, themis, themis-fifo,
+    nccl and the system's own scheduler. With `runnable`, `all` is what the runtime can run.
     """
     _check_outputs({"--report": report}, trace, system, astra_system)
     cluster = load_system(
         system, ranks=ranks, overrides=overrides, accelerator=accelerator, astra_system=astra_system
     )
-    schedulers = _names(
-        "--scheduler", scheduler, SCHEDULERS, (*COMPARED_SCHEDULERS, cluster.scheduler)
+    today = _scheduler_in_use(cluster)
+    schedulers = _names("--scheduler", scheduler, SCHEDULERS, (*COMPARED_SCHEDULERS, _NCCL, today))
+    fusions = _names(
+        "--fusion",
+        fusion,
+        FUSION_POLICIES,
+        COMPARED_FUSIONS,
+        lambda name: not runnable or FUSION_POLICIES[name].launch in RUNNABLE_LAUNCHES,
     )
     policies = [
         choose_policy(cluster, fusion_name, scheduler_name, streams, chunks, runnable)
-        for fusion_name in _names("--fusion", fusion, FUSION_POLICIES, COMPARED_FUSIONS)
+        for fusion_name in fusions
         for scheduler_name in schedulers
     ]
     loaded = as_trace(trace)
@@ -144,6 +157,7 @@ def compare(
         results,
         key=lambda each: (
             each.fusion == default_fusion(loaded),
+            each.scheduler == today,
             each.scheduler == cluster.scheduler,
         ),
     )
@@ -205,16 +219,25 @@ def _refuse_beside(flag: str, others: Mapping[str, object]) -> None:
         )
 
 
+def _scheduler_in_use(system: System) -> str:
+    """What jobs on the system run today, and so what a speed-up is measured against."""
+    return _NCCL if system.scheduler == System.scheduler else system.scheduler
+
+
 def _names(
-    flag: str, given: str | Iterable[str] | None, every: Iterable[str], usual: Iterable[str]
+    flag: str,
+    given: str | Iterable[str] | None,
+    every: Iterable[str],
+    usual: Iterable[str],
+    is_in_all: Callable[[str], bool] = bool,
 ) -> list[str]:
-    if given == "all":
-        load_entry_points()
-        return list(every)
     given = usual if given is None else given
     names = [name.strip() for name in (given.split(",") if isinstance(given, str) else given)]
     if not any(names):
         raise ConfigError(f"{flag} names nothing. Choices: {', '.join(every)}.")
+    if "all" in names:
+        load_entry_points()
+        names = [*filter(is_in_all, every), *(name for name in names if name != "all")]
     return list(dict.fromkeys(filter(None, names)))
 
 

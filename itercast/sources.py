@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from enum import Enum
 from pathlib import Path
 
@@ -51,9 +52,11 @@ def _identify_file(path: Path, error: type[ItercastError]) -> Source:
     if path.is_dir():
         if foreign := _foreign_trace(path):
             return foreign
-        raise error(f"{path}: is a folder. For a Hugging Face model in it, export hf:{path}.")
+        model = shlex.quote(f"{HUGGING_FACE_PREFIX}{path}")
+        raise error(f"{path}: is a folder. For a Hugging Face model in it, export {model}.")
     if path.suffix == ".py":
-        raise error(f"{path}: name the function that builds the model: export {path}:build.")
+        model = shlex.quote(f"{path}:build")
+        raise error(f"{path}: name the function that builds the model: export {model}.")
     start = read_start(path, len(ZIP_SIGNATURE), error)
     if not start:
         raise error(f"{path}: the file is empty.")

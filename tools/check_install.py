@@ -66,8 +66,8 @@ def check_without_extras(folder: Path, source: object) -> None:
     run(folder, itercast, "simulate", *replay, "--report", "a.html", shows="Iteration time")
     sweep = (itercast, "sweep", *replay, "--vary", "ranks=8,64", "-o", "rows.csv")
     run(folder, *sweep, "--report", "b.html", shows="Best of 2 points")
-    run(folder, *sweep, "--cluster", "127.0.0.1:0", status=2, shows="[cluster]")
-    run(folder, itercast, "export", "resnet50", "-o", "x.etz", status=2, shows="[torch]")
+    run(folder, *sweep, "--cluster", "127.0.0.1:0", status=2, shows="pip install distributed")
+    run(folder, itercast, "export", "resnet50", "-o", "x.etz", status=2, shows="pip install torch")
     print(f"ok     without extras: {source}")
 
 

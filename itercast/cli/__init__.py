@@ -1,19 +1,25 @@
 """The `itercast` command: a thin layer over the public functions."""
 
 import gc
+import os
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from itercast import ItercastError, __version__
+from itercast import __version__
+from itercast.cli.output import show_text
+from itercast.failures import explained
 from itercast.report.plain import printable
+from itercast_schemas.signals import clean_exit_on_signals
 
 _BAD_INPUT = 2
 _INTERNAL_ERROR = 70
+_CLOSED_PIPE = 141
 # By module. A run imports only that of its own command.
 _COMMANDS = {
     "export": "tracing",
@@ -46,7 +52,7 @@ def _app(wanted: str) -> typer.Typer:
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"itercast {__version__}")
+        show_text(f"itercast {__version__}")
         raise typer.Exit
 
 
@@ -65,17 +71,35 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # Taken out here, so that it works in any place on the line.
     rest = [argument for argument in given if argument != "--debug"]
     try:
-        _app(rest[0] if rest else "")(rest, prog_name="itercast")
+        with clean_exit_on_signals():
+            _app(rest[0] if rest else "")(rest, prog_name="itercast")
+    except SystemExit as stop:
+        # Typer gives a closed pipe the status 1, which would say that `check` found something.
+        if isinstance(stop.__context__, BrokenPipeError):
+            sys.exit(_CLOSED_PIPE)
+        raise
     except Exception as error:
-        if rest != given:
-            traceback.print_exc()
-        if isinstance(error, ItercastError):
-            message, status = f"error: {error}", _BAD_INPUT
+        traceback.clear_frames(error.__traceback__)  # They may hold all the memory that there is.
+        if cause := explained(error):
+            message, status = f"error: {cause}", _BAD_INPUT
         else:
             message = f"internal error: {error!r}\nThis is a bug. --debug shows where."
             status = _INTERNAL_ERROR
-        print(*map(printable, message.split("\n")), sep="\n", file=sys.stderr)
+        with suppress(OSError):
+            if rest != given:
+                traceback.print_exc()
+            print(*map(printable, message.split("\n")), sep="\n", file=sys.stderr)
         sys.exit(status)
     finally:
         if arguments is None:
+            _drop_unwritable_output()
             gc.freeze()  # The process ends, so a last search for cycles would be wasted.
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try it again on its way out, complain, and change the exit status."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

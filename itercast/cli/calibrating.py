@@ -9,6 +9,7 @@ import itercast
 from itercast.cli import options
 from itercast.cli.options import option
 from itercast.cli.output import show, working
+from itercast_schemas.file_kinds import FileKind
 from itercast_schemas.files import check_output
 
 
@@ -31,7 +32,7 @@ def calibrate(
       itercast calibrate one_node.txt four_nodes.txt --system dgx-h100 -o ours.yaml
     """
     if output:
-        check_output(output, *logs, system)
+        check_output(output, FileKind.SYSTEM, *logs, system)
     with working("Fitting"):
         calibration = itercast.calibrate(
             logs,

@@ -34,12 +34,16 @@ def show_warnings(warnings: list[str]) -> None:
 
 
 def show_json(document: dict[str, Any]) -> None:
-    print(json.dumps(document, indent=2, allow_nan=False), flush=True)
+    show_text(json.dumps(document, indent=2, allow_nan=False))
 
 
 def show_text(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except OSError as cause:
+        cause.filename = "standard output"
+        raise
 
 
 @contextmanager

@@ -91,7 +91,7 @@ def compare(
         list[str] | None, option("--fusion", "P,...", "Or all. Default: five.")
     ] = None,
     scheduler: Annotated[
-        list[str] | None, option("--scheduler", "P,...", "Or all. Default: three.")
+        list[str] | None, option("--scheduler", "P,...", "Or all. Default: baseline, nccl, Themis.")
     ] = None,
     streams: options.Streams = None,
     chunks: options.Chunks = None,

@@ -14,8 +14,6 @@ from itercast.cli.output import counting, show
 from itercast.loading import TraceFile
 from itercast.report.plain import printable
 
-_INTERRUPTED = 130
-
 
 def sweep(
     trace: Annotated[
@@ -33,7 +31,7 @@ def sweep(
     system: Annotated[
         str | None, option("--system", "S", "A YAML file, or a preset's name.")
     ] = None,
-    resume: Annotated[bool, option("--resume", None, "Keep the points that OUT has.")] = False,
+    resume: Annotated[bool, option("--resume", None, "Keep OUT's rows that still hold.")] = False,
     workers: Annotated[
         int | None, option("--workers", "N", "Local processes. Default: one for each core.")
     ] = None,
@@ -142,7 +140,7 @@ def sweep(
             )
     except KeyboardInterrupt:
         print("Stopped. The finished points are saved, and --resume goes on.", file=sys.stderr)
-        raise typer.Exit(_INTERRUPTED) from None
+        raise
     show(summary, as_json)
     print(f"Wrote {printable(str(output))}", file=sys.stderr)
     if not summary.best:

@@ -12,7 +12,7 @@ from itercast.cli.options import option
 from itercast.cli.output import show, working
 from itercast.loading import TraceFile
 from itercast.report.plain import printable
-from itercast.sources import HUGGING_FACE_PREFIX, Source, identify
+from itercast_schemas.file_kinds import FileKind
 from itercast_schemas.files import check_output
 
 
@@ -92,7 +92,7 @@ def export(
         placement=placement,
         scatter_gather=scatter_gather,
     )
-    _check_output(output, model, loss, keywords.get("tp_plan"))
+    check_output(output, FileKind.TRACE, model, model.rpartition(":")[0])
     with working(f"Exporting {model}") as progress:
         trace = itercast.export(model, **keywords, cache=not no_cache, progress=progress)
         progress("writing")
@@ -127,18 +127,3 @@ def inspect(
             compute=compute,
         )
     show(summary, as_json)
-
-
-def _check_output(output: Path, model: str, *functions: object) -> None:
-    """`functions` may be of the form file.py:function, as `model` may."""
-    files = [spec.rpartition(":")[0] for spec in (model, *functions) if isinstance(spec, str)]
-    check_output(output, model, *files, f"{model.removeprefix(HUGGING_FACE_PREFIX)}/config.json")
-    if not output.exists():
-        return
-    # A factory can import any Python file, so none of them is safe to replace.
-    if output.suffix == ".py":
-        check_output(output, output)
-    if identify(model, itercast.ExportError) is Source.ONNX:
-        from itercast_tracegen.onnx import external_files
-
-        check_output(output, *external_files(Path(model)))

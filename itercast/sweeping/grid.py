@@ -66,7 +66,13 @@ class Grid:
             number = number * len(places) + places[str(point[key])]
         return number
 
-    def combinations(self, of_export: bool) -> Iterator[dict[str, Value]]:
+    def layouts(self) -> Iterator[dict[str, Value]]:
+        return self._combinations(of_export=True)
+
+    def points_of(self, layout: Mapping[str, Value]) -> Iterator[dict[str, Value]]:
+        return ({**layout, **rest} for rest in self._combinations(of_export=False))
+
+    def _combinations(self, of_export: bool) -> Iterator[dict[str, Value]]:
         """Of the keys that need an export of their own, or of the others."""
         keys = [key for key in self.values if changes_export(key) == of_export]
         for values in product(*(self.values[key] for key in keys)):

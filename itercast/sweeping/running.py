@@ -1,24 +1,28 @@
 """The function `sweep`."""
 
-import hashlib
-import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
-from importlib.util import find_spec
+from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import AbstractContextManager, closing
+from dataclasses import replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from itercast import exporting
-from itercast.loading import FilePath, TraceSource
+from itercast.loading import FilePath, TraceSource, as_file
 from itercast.outputs import check_outputs
-from itercast.sweeping.grid import Grid, is_path, keyword_of
-from itercast.sweeping.points import FIGURES, Job, Row, failed
-from itercast.sweeping.store import SETTINGS_HASH, RowFormat, Store
+from itercast.requirements import require
+from itercast.sweeping.earlier import Layout
+from itercast.sweeping.grid import Grid
+from itercast.sweeping.identity import code_of
+from itercast.sweeping.points import FIGURES, SETTINGS_HASH, Job, Row, failed
+from itercast.sweeping.row_format import RowFormat
+from itercast.sweeping.slips import check_accelerators, check_usage, check_values
+from itercast.sweeping.store import Store
 from itercast.sweeping.subject import Subject
 from itercast.sweeping.summary import Sweep, headline, merit, summarize
 from itercast.sweeping.workers import RunPoints, local_workers
-from itercast.version import __version__
-from itercast_schemas.errors import ConfigError, ItercastError, optional_count, unknown_name
+from itercast_schemas.errors import ConfigError, ItercastError, optional_count
+from itercast_schemas.signals import clean_exit_on_signals
 from itercast_simulator.extensions import BUILT_IN
 from itercast_simulator.fusion import FUSION_POLICIES
 from itercast_simulator.schedulers import SCHEDULERS
@@ -70,84 +74,76 @@ def sweep(
         "slow_ranks": dict(slow_ranks or {}) or None,
         "runnable": runnable,
     }
-    _check_usage(grid, options | {"system": system}, export or {}, resume and output is None)
-    systems = _systems(system, grid, options, astra_system)
-    subject = Subject(trace, export or {}, grid)
-    inputs = (*subject.files, system, *grid.values.get("system", ()), astra_system)
+    check_usage(grid, options | {"system": system}, export or {}, resume and output is None)
+    systems = _systems(system, grid, astra_system)
+    check_values(grid, options, list(systems.values()))
+    pool = _workers(workers, cluster)
+    file = None if callable(trace) else as_file(trace)
+    inputs = (*(file.files() if file else ()), system, *grid.values.get("system", ()), astra_system)
     check_outputs({"--output": output, "--report": report}, inputs)
     path = None if output is None else Path(output)
-    identity = (__version__, subject.identity, systems, options)
-    # The letter keeps a spreadsheet from taking the hash for a number.
-    settings_hash = "h" + hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
-    store = Store(path, RowFormat(path, _columns(grid, systems), grid), grid, settings_hash)
-    store.take_over(resume)
+    store = Store(path, RowFormat(path, _columns(grid, systems), grid), grid)
     tell = progress or (lambda *_: None)
-    with _workers(workers, cluster, grid.size - store.resumed) as run_points, store.adding() as add:
-        tell(store.resumed, grid.size)
-        rows = _missing_rows(grid, store, subject, run_points, systems, options)
-        for count, row in enumerate(rows, start=store.resumed + 1):
-            add(row)
-            tell(count, grid.size)
-    store.finish(merit if subject.has_layouts else None)
-    summary = summarize(grid, store)
-    if report is not None:
-        from itercast.report.html.sweep import write_sweep
+    fusions = {name: each for name, each in FUSION_POLICIES.items() if name not in BUILT_IN}
+    schedulers = {name: each for name, each in SCHEDULERS.items() if name not in BUILT_IN}
+    code = code_of(fusions, schedulers)
+    with clean_exit_on_signals(), store.owned():
+        subject = Subject(trace, export or {}, grid)
+        first = Job(subject.first, systems, options, fusions, schedulers, code)
+        notes = check_accelerators(grid, first)
 
-        made = subject.first.provenance
-        varied = {f"--vary {key}": ", ".join(map(str, each)) for key, each in grid.values.items()}
-        about = {"trace": made.model, "exported with": made.options or None, **varied}
-        fixed = {k: v for k, v in options.items() if k not in grid.values}
-        write_sweep(
-            Path(report),
-            f"{made.model or 'A trace'} on {', '.join(each.name for each in systems.values())}",
-            headline(summary),
-            grid.values,
-            store.rows(),
-            subject.has_layouts,
-            summary.warnings,
-            about | fixed | {SETTINGS_HASH: settings_hash},
-            systems.values(),
-        )
+        def job_for(layout: Layout) -> Job:
+            return replace(first, trace=subject.trace(layout))
+
+        if store.earlier and resume:
+            notes += store.earlier.resume(job_for, code.release)
+        elif store.earlier:
+            store.earlier.refuse_if_unfinished(job_for, code.release)
+        with (
+            pool(grid.size - store.resumed) as run_points,
+            # Closed first, since it needs the workers to take its job back from them.
+            closing(_missing_rows(grid, store, job_for, run_points)) as rows,
+        ):
+            tell(store.resumed, grid.size)
+            notes += store.fill(rows, lambda count: tell(count, grid.size))
+        store.finish(merit if subject.has_layouts else None)
+        summary = summarize(grid, store, notes)
+        if report is not None:
+            _write_report(Path(report), summary, grid, store, subject, first)
     return summary
 
 
-def _check_usage(
-    grid: Grid, options: Mapping[str, Any], export: Mapping[str, Any], resumes_nothing: bool
+def _write_report(
+    path: Path, summary: Sweep, grid: Grid, store: Store, subject: Subject, job: Job
 ) -> None:
-    for key in grid.values:
-        if options.get(keyword_of(key)) is not None or key in (options["overrides"] or ()):
-            raise ConfigError(f"{key} is both given and varied. Leave out one of them.")
-    if options["system"] is None and "system" not in grid.values:
-        raise ConfigError("name a system with --system, or several with --vary system=A,B.")
-    if resumes_nothing:
-        raise ConfigError("--resume needs the --output of the earlier run.")
-    known = list(inspect.signature(exporting.export).parameters)[1:]
-    if unknown := [name for name in export if name not in known]:
-        raise ConfigError(unknown_name("export option", unknown[0], known))
+    from itercast.report.html.sweep import write_sweep
+
+    made, systems = subject.first.provenance, job.systems.values()
+    varied = {f"--vary {key}": ", ".join(map(str, each)) for key, each in grid.values.items()}
+    about = {"trace": made.model, "exported with": made.options or None, **varied}
+    fixed = {k: v for k, v in job.options.items() if k not in grid.values}
+    write_sweep(
+        path,
+        f"{made.model or 'A trace'} on {', '.join(each.name for each in systems)}",
+        headline(summary),
+        grid.values,
+        store.rows(),
+        subject.has_layouts,
+        summary.warnings,
+        about | fixed,
+        systems,
+    )
 
 
 def _systems(
-    system: SystemSource | None, grid: Grid, options: Mapping[str, Any], astra: FilePath | None
+    system: SystemSource | None, grid: Grid, astra: FilePath | None
 ) -> dict[str | None, System]:
-    """A path that no value suits is a slip, and is refused before any work."""
     sources: dict[str | None, SystemSource] = {
         str(s): str(s) for s in grid.values.get("system", ())
     }
     if system is not None:
         sources[None] = system
-    systems = {key: load_system(source, astra_system=astra) for key, source in sources.items()}
-    accelerator: Any = options["accelerator"] or grid.values.get("accelerator", [None])[0]
-    for key in filter(is_path, grid.values):
-        causes = []
-        for base, value in ((s, value) for s in systems.values() for value in grid.values[key]):
-            try:
-                load_system(base, accelerator=accelerator, overrides={keyword_of(key): value})
-                break
-            except ConfigError as cause:
-                causes.append(cause)
-        else:
-            raise ConfigError(str(causes[0]).replace("--set", "--vary", 1))
-    return systems
+    return {key: load_system(source, astra_system=astra) for key, source in sources.items()}
 
 
 def _columns(grid: Grid, systems: Mapping[str | None, System]) -> list[str]:
@@ -157,43 +153,29 @@ def _columns(grid: Grid, systems: Mapping[str | None, System]) -> list[str]:
 
 
 def _workers(
-    count: int | None, cluster: str | None, points: int
-) -> AbstractContextManager[RunPoints]:
+    count: int | None, cluster: str | None
+) -> Callable[[int], AbstractContextManager[RunPoints]]:
+    """What it returns starts them, for a number of points."""
     if cluster is None:
-        return local_workers(optional_count("--workers", count, _MOST_WORKERS), points)
+        return partial(local_workers, optional_count("--workers", count, _MOST_WORKERS))
     if count is not None:
         raise ConfigError("--workers is for local processes. Leave it out with --cluster.")
-    if find_spec("distributed") is None:
-        raise ConfigError(
-            "--cluster needs Dask. Install itercast with its `cluster` extra: in its folder, "
-            "run pip install '.[cluster]'"
-        )
+    require("distributed", "cluster", "--cluster", ConfigError)
     from itercast.sweeping.cluster import cluster_workers
 
-    return cluster_workers(cluster)
+    return lambda points: cluster_workers(cluster)
 
 
 def _missing_rows(
-    grid: Grid,
-    store: Store,
-    subject: Subject,
-    run_points: RunPoints,
-    systems: dict[str | None, System],
-    options: dict[str, Any],
-) -> Iterator[Row]:
-    fusions = {name: each for name, each in FUSION_POLICIES.items() if name not in BUILT_IN}
-    schedulers = {name: each for name, each in SCHEDULERS.items() if name not in BUILT_IN}
-    for layout in grid.combinations(of_export=True):
-
-        def missing(layout: Mapping[str, Any] = layout) -> Iterator[dict[str, Any]]:
-            points = ({**layout, **rest} for rest in grid.combinations(of_export=False))
-            return (point for point in points if grid.number_of(point) not in store)
-
-        if next(missing(), None) is None:
+    grid: Grid, store: Store, job_for: Callable[[Layout], Job], run_points: RunPoints
+) -> Generator[Row, None, None]:
+    for layout in grid.layouts():
+        missing = (p for p in grid.points_of(layout) if not store.is_resumed(grid.number_of(p)))
+        if (first := next(missing, None)) is None:
             continue
         try:
-            trace = subject.trace(layout)
+            job = job_for(layout)
         except ItercastError as cause:
-            yield from [failed(point, cause) for point in missing()]
+            yield from [failed(point, cause) for point in chain([first], missing)]
         else:
-            yield from run_points(Job(trace, systems, options, fusions, schedulers), missing())
+            yield from run_points(job, chain([first], missing))

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from itercast.exporting import export
@@ -10,7 +9,6 @@ from itercast.loading import TraceFile, TraceSource, as_file, as_trace
 from itercast.sources import Source, identify
 from itercast.sweeping.grid import PARALLEL_AXES, Grid, Value, changes_export, keyword_of
 from itercast_schemas.errors import ConfigError, ItercastError, TraceError
-from itercast_schemas.hashing import content_hash
 from itercast_schemas.trace import Trace
 
 _MODELS = (Source.WORKLOAD, Source.HUGGING_FACE, Source.FACTORY, Source.ONNX, Source.TABLE)
@@ -22,15 +20,11 @@ class Subject:
     ) -> None:
         """`options` are keywords of `export`."""
         self._options = dict(options)
-        self.files: list[Path] = []
         self._model: str | os.PathLike[str] | Callable[..., Any] | None = None
         if callable(given):
             self._model = given
         elif file := as_file(given):
             source = identify(file.path, TraceError)
-            self.files = file.files()
-            if source is Source.FACTORY:
-                self.files.append(Path(str(file.path).rpartition(":")[0]))
             if source in _MODELS and file == TraceFile(file.path):
                 self._model = file.path
         varied = [key for key in grid.values if changes_export(key)]
@@ -46,13 +40,6 @@ class Subject:
         self._refuse_twice(varied)
         self.first = self._first_trace(grid)
 
-    @property
-    def identity(self) -> object:
-        """The first trace stands for the model's code."""
-        return content_hash(self.first), sorted(
-            (k, v) for k, v in self._options.items() if _is_plain(v)
-        )
-
     def trace(self, layout: Mapping[str, Value]) -> Trace:
         if self._last is None or self._last[0] != layout:
             assert self._model is not None
@@ -62,7 +49,7 @@ class Subject:
     def _first_trace(self, grid: Grid) -> Trace:
         """If no layout can be exported, there is nothing to sweep."""
         causes = []
-        for layout in grid.combinations(of_export=True):
+        for layout in grid.layouts():
             try:
                 return self.trace(layout)
             except ItercastError as cause:
@@ -84,7 +71,3 @@ class Subject:
         fixed = (*self._options, *(self._options.get("parallel") or ()))
         if twice := [key for key in varied if keyword_of(key) in fixed]:
             raise ConfigError(f"{twice[0]} is both given and varied. Leave out one of them.")
-
-
-def _is_plain(value: object) -> bool:
-    return isinstance(value, str | int | dict | list)

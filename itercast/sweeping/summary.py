@@ -69,7 +69,7 @@ def merit(row: Row) -> tuple[bool, bool, float, float]:
     return bool(row["error"]), row["fits_in_memory"] is False, *speed
 
 
-def summarize(grid: Grid, store: Store) -> Sweep:
+def summarize(grid: Grid, store: Store, notes: list[str]) -> Sweep:
     best = heapq.nsmallest(_BEST, (row for row in store.rows() if not row["error"]), key=merit)
     failures = too_large = 0
     first_error = None
@@ -88,6 +88,6 @@ def summarize(grid: Grid, store: Store) -> Sweep:
         failed=failures,
         resumed=store.resumed,
         best=best,
-        warnings=warnings,
+        warnings=[*notes, *warnings],
         _read=store.rows,
     )

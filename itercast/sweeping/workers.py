@@ -17,6 +17,7 @@ import loky
 from itercast.sweeping.grid import Value
 from itercast.sweeping.points import Job, Row, failed, run_kept, run_point
 from itercast_schemas.errors import ConfigError
+from itercast_schemas.signals import signals_blocked
 
 Point: TypeAlias = Mapping[str, Value]
 RunPoints: TypeAlias = Callable[[Job, Iterable[Point]], Iterator[Row]]
@@ -30,7 +31,9 @@ def local_workers(count: int | None, points: int) -> Iterator[RunPoints]:
     if count <= 1:
         yield lambda job, each: map(partial(run_point, job), each)
         return
-    pool = loky.ProcessPoolExecutor(count, initializer=_serve, initargs=(os.getpid(),))
+    # This starts the process that frees loky's semaphores, which must outlast a hang-up.
+    with signals_blocked():
+        pool = loky.ProcessPoolExecutor(count, initializer=_serve, initargs=(os.getpid(),))
 
     def run_points(job: Job, each: Iterable[Point]) -> Iterator[Row]:
         name, pickled = os.urandom(8).hex(), cloudpickle.dumps(job)
@@ -67,7 +70,14 @@ def as_finished(
             point, cause = running.pop(future), future.exception()
             if isinstance(cause, BrokenExecutor):
                 raise cause
-            yield failed(point, cause) if cause else future.result()
+            yield failed(point, _as_told(cause)) if cause else future.result()
+
+
+def _as_told(cause: BaseException) -> BaseException:
+    """By name, since Dask need not be installed."""
+    if type(cause).__name__ == "KilledWorker":
+        return ConfigError("every worker that took this point died, perhaps for lack of memory.")
+    return cause
 
 
 def _serve(parent: int) -> None:

@@ -1,6 +1,7 @@
 """Reading and writing users' files: any common encoding in, whole files or nothing out."""
 
 import codecs
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from itercast_schemas.errors import ConfigError, ItercastError
+from itercast_schemas.file_kinds import START_BYTES, FileKind, kind_of
+from itercast_schemas.signals import clean_exit_on_signals
 
 # UTF-32 comes first, because its little-endian mark starts with that of UTF-16.
 _BYTE_ORDER_MARKS = (
@@ -68,33 +71,65 @@ def check_writable(path: Path) -> None:
         raise ConfigError(f"{path}: the folder {path.parent} does not exist.")
 
 
-def check_output(output: Path, *inputs: object) -> None:
-    """As `check_writable`, and it may be none of those `inputs` that name a file."""
+def check_output(output: Path, kind: FileKind | None, *inputs: object) -> None:
+    """As `check_writable`, and it may be none of those `inputs` that name a file.
+
+    Nor may it be a file of another kind. With None for `kind`, the caller sees to that.
+    """
     check_writable(output)
     paths = [each for each in inputs if isinstance(each, str | os.PathLike)]
     if output.exists() and any(os.path.isfile(p) and output.samefile(p) for p in paths):  # noqa: PTH113
         raise ConfigError(f"{output}: would overwrite an input. Choose another file.")
+    if kind is not None:
+        check_kind(output, kind)
+
+
+def check_kind(path: Path, kind: FileKind | None) -> None:
+    """Only an empty file or one of the same kind may be replaced, since a glob can name any."""
+    if not path.exists():
+        return
+    start = read_start(path, START_BYTES, ConfigError)
+    # An empty `__init__.py` still has a use.
+    if (start or path.suffix == ".py") and (kind is None or kind_of(start) is not kind):
+        unlike = f" and does not look like {kind.noun} from itercast" if kind else ""
+        raise ConfigError(
+            f"{path}: exists{unlike}, so it is not replaced. Choose another file, or delete it."
+        )
 
 
 @contextmanager
 def write_atomically(path: Path) -> Iterator[BinaryIO]:
-    """A file that appears at `path` only once the block has ended without an error."""
+    """A file that appears at `path` only once the block has ended without an error.
+
+    It replaces no file of another kind.
+    """
     check_writable(path)
     target = path.resolve()
     partial = target.with_name(f".{os.urandom(8).hex()}.partial")
+    with clean_exit_on_signals(), writing(path):
+        try:
+            with partial.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                check_kind(path, kind_of(read_start(partial, START_BYTES, ConfigError)))
+                partial.chmod(target.stat().st_mode)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: Path | str) -> Iterator[None]:
+    """Names `path` in what the operating system refuses."""
     try:
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            partial.chmod(target.stat().st_mode)
-        partial.replace(target)
+        yield
     except OSError as cause:
         raise ConfigError(f"{path}: cannot be written: {reason_of(cause)}.") from cause
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def reason_of(cause: OSError) -> str:
+    if cause.errno == errno.ENOSPC:
+        return "the disk is full (no space left on device)"
     return (cause.strerror or str(cause)).lower()

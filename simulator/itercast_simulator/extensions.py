@@ -94,7 +94,7 @@ def _summary(function: object) -> str:
 def _guarded(name: str, function: Callable[[Any], _Entry], argument: Any) -> _Entry:
     try:
         return function(argument)
-    except ItercastError:
+    except (ItercastError, MemoryError):
         raise
     except Exception as cause:
         raise ConfigError(f"the policy {name!r} failed: {cause!r}") from cause

@@ -1,4 +1,7 @@
+import errno
+import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -50,9 +53,10 @@ def test_simulate_json(cli):
             "compute_s": 11.5,
             "exposed_comm_s": 8,
             "idle_s": 0,
-            "lower_bound_s": 13,
+            "lower_bound_s": 11.5,
         }
     )
+    assert found["lower_bound_without_overlap_s"] * 1e3 == pytest.approx(13)
     assert (found["ranks"], found["simulated_ranks"]) == (2, 1)
     assert (found["fusion"], found["scheduler"], found["warnings"]) == ("mg-wfbp", "baseline", [])
     buckets = [(each["bytes"], each["gradients"]) for each in found["buckets"]]
@@ -79,16 +83,39 @@ def test_options_change_the_result(cli, options, due_ms):
 
 def test_compare_runs_every_pair_and_says_why_themis_cannot_help(cli):
     outcome = cli("compare", *EXAMPLE)
-    assert re.search(r"^asc-wfbp +themis +15 ms +3.5 ms +3 +53 +1.23x +15.4%$", outcome.out, re.M)
+    assert re.search(r"^asc-wfbp +themis +15 ms +3.5 ms +3 +53 +1.23x +30.4%$", outcome.out, re.M)
     assert "only one dimension" in outcome.err
     results = cli("compare", *EXAMPLE, "--json").json["results"]
-    assert len({(each["fusion"], each["scheduler"]) for each in results}) == 15
+    assert len({(each["fusion"], each["scheduler"]) for each in results}) == 5 * 4
 
 
 def test_compare_takes_lists_and_measures_against_the_first_without_ddp(cli):
     lists = ("--fusion", "single, asc-wfbp", "--scheduler", "baseline")
     results = cli("compare", *EXAMPLE, *lists, "--json").json["results"]
     assert [each["speedup"] for each in results] == pytest.approx([1, 21.5 / 15])
+
+
+def test_compare_measures_against_nccl_unless_the_system_names_a_scheduler(example):
+    example["system"]["dimensions"] = [
+        {"name": name, "topology": "ring", "size": 2, "bandwidth": "1 GB/s", "latency": 0}
+        for name in ("inner", "outer")
+    ]
+    found = itercast.compare(**example, fusion="single", chunks=1)
+    # 11.5 ms of compute and 2 of launch. A ring of four sends 1.5 x 8 MB.
+    assert (found.reference.scheduler, found.reference.iteration_s) == (
+        "nccl",
+        pytest.approx(0.0255),
+    )
+    example["system"]["scheduler"] = "themis"
+    found = itercast.compare(**example)
+    assert (found.reference.fusion, found.reference.scheduler) == ("ddp", "themis")
+    assert "nccl" in {each.scheduler for each in found.results}
+
+
+def test_all_that_is_runnable_leaves_out_the_rest(cli):
+    found = cli("compare", *EXAMPLE, "--fusion", "all,ddp:2MB", "--runnable", "--json").json
+    fusions = {each["fusion"] for each in found["results"]}
+    assert fusions == {"single", "wfbp", "ddp", "mg-wfbp", "asc-wfbp", "auto", "ddp:2MB"}
 
 
 def test_compare_takes_all(cli):
@@ -110,7 +137,7 @@ def test_auto_says_how_far_it_is_from_the_bound_and_its_plan_replays(cli):
         "--save-plan",
         "p.json",
     )
-    assert "It is 42.3% above the lower bound" in " ".join(planned.out.split())
+    assert "It is 60.9% above the lower bound" in " ".join(planned.out.split())
     assert cli("simulate", *EXAMPLE, "--plan", "p.json").out.startswith("Iteration time: 18.5 ms")
 
 
@@ -218,6 +245,65 @@ def test_bad_input_exits_2_with_its_cause_and_changes_no_file(cli, line, phrase)
     assert files() == before
 
 
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [("it's $HOME.py:make", "it's $HOME.py:make"), ("a b.py", "a b.py:build"), ("a&b", "hf:a&b")],
+)
+def test_a_printed_command_gives_the_shell_the_name_back(cli, given, meant):
+    Path("a b.py").write_text("pass")
+    Path("a&b").mkdir()
+    said = cli("inspect", given).err.strip().removesuffix(".")
+    words = shlex.shlex(said.rpartition(" export ")[2], posix=True, punctuation_chars=True)
+    words.whitespace_split = True
+    assert next(words) == meant
+
+
+def failing_with(error):
+    def fail(*arguments, **keywords):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "phrase"),
+    [
+        (MemoryError(), 2, "ran out of memory"),
+        (OSError(errno.ENOMEM, "Cannot allocate memory"), 2, "ran out of memory"),
+        (ImportError("libm.so: failed to map segment from shared object"), 2, "ran out of memory"),
+        (OSError(errno.EMFILE, "Too many open files", "x.etz"), 2, "x.etz: too many open files"),
+        (KeyError("slip"), 70, "This is a bug"),
+    ],
+)
+def test_only_a_bug_is_called_one(cli, monkeypatch, error, status, phrase):
+    monkeypatch.setattr("itercast.simulation.Replay", failing_with(error))
+    outcome = cli("simulate", *EXAMPLE)
+    assert (outcome.status, phrase in outcome.err) == (status, True)
+    swept = itercast.sweep("layers.csv", "pair.yaml", {"ranks": [2]}, workers=1)
+    assert ("internal error" in swept.rows[0]["error"]) == (status == 70)
+
+
+def run_into(stdout, folder):
+    command = [sys.executable, "-m", "itercast", "check", "layers.csv"]
+    done = subprocess.run(command, cwd=folder, stdout=stdout, stderr=subprocess.PIPE, check=False)
+    return done.returncode, done.stderr.decode()
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_is_one_line_of_error(tmp_path):
+    with Path("/dev/full").open("w") as full:
+        status, said = run_into(full, tmp_path)
+    assert (status, said.count("\n")) == (2, 1)
+    assert said.startswith("error: standard output: the disk is full")
+
+
+def test_a_closed_pipe_is_silent_and_is_no_finding(tmp_path):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing, "w") as pipe:
+        assert run_into(pipe, tmp_path) == (141, "")
+
+
 def test_debug_adds_the_traceback(cli):
     outcome = cli("inspect", "gone.etz", "--debug")
     assert outcome.status == 2
@@ -240,7 +326,7 @@ def test_replaying_imports_nothing_heavy(tmp_path):
     assert done.stdout.startswith("Best iteration time: 15 ms"), done.stderr
 
 
-def test_a_pytorch_model_without_torch_names_the_extra(tmp_path):
+def test_a_pytorch_model_without_torch_names_what_to_install(tmp_path):
     done = run_without(["torch"], "export", "gpt2", "--batch", "7", "-o", "x.etz", folder=tmp_path)
     assert done.returncode == 2
-    assert ".[torch]" in done.stderr
+    assert done.stderr.endswith("Run: python -m pip install torch\n")

@@ -104,13 +104,15 @@ def test_the_reports_system_repeats_the_run(example, report, opened, tmp_path):
 
 
 def test_a_sweep_has_curves_and_a_heat_map(example, report, opened):
-    vary = {"dimensions.net.bandwidth": ["1GB/s", "2GB/s"], "fusion": ["single", "wfbp", "<i>"]}
-    itercast.sweep(*example.values(), vary, report=report, workers=1)
+    vary = {"dimensions.net.bandwidth": ["1GB/s", "2GB/s"], "fusion": ["single", "wfbp", "dear"]}
+    itercast.sweep(
+        *example.values(), vary | {"name": ["<i>"]}, report=report, workers=1, runnable=True
+    )
     page = opened()
     assert page.locator("#heat .heatmap-label").all_text_contents()[:2] == ["21.5", "17.5"]
     assert hover(page, page.locator("#curves .point").first).startswith("21.5")
-    assert any(
-        "unknown fusion policy '<i>'" in each for each in page.locator("td").all_text_contents()
-    )
+    cells = page.locator("td").all_text_contents()
+    assert "<i>" in cells
+    assert any("cannot run dear" in each for each in cells)
     page.select_option("#choices select >> nth=0", label="fusion")
     assert page.locator("#curves .xtick").all_text_contents()[:2] == ["single", "wfbp"]

@@ -74,10 +74,10 @@ def test_one_row_a_point_in_the_grids_order(sweep, tmp_path, name):
 
 
 def test_a_failed_point_is_a_row_and_no_cell_is_a_formula(sweep, out):
-    summary = sweep({"fusion": ["single", "=1+1"], "streams": [0, 1]})
-    assert [bool(row["error"]) for row in summary.rows] == [True, False, True, True]
-    assert "unknown fusion policy '=1+1'" in summary.rows[3]["error"]
-    assert (summary.failed, summary.rows[3]["fusion"]) == (3, "=1+1")
+    summary = sweep({"name": ["=1+1"], "fusion": ["single", "dear"]}, runnable=True)
+    assert [bool(row["error"]) for row in summary.rows] == [False, True]
+    assert "cannot run dear" in summary.rows[1]["error"]
+    assert (summary.failed, summary.rows[1]["name"]) == (1, "=1+1")
     assert "\n'=1+1," in out.read_text()
 
 
@@ -92,12 +92,54 @@ def test_a_failed_point_is_a_row_and_no_cell_is_a_formula(sweep, out):
         ({"ranks": [2]}, {"ranks": 4}, "both given and varied"),
         ({"ranks": range(1, 1002), "chunks": range(1, 1001)}, {}, "over the limit"),
         ({"ranks": [2]}, {"export": {"bach": 2}}, "Did you mean 'batch'"),
+        ({"fusion": ["single", "asc-wfpb"]}, {}, "--vary fusion: .* Did you mean 'asc-wfbp'"),
+        ({"fusion": ["ddp:1MB", "ddp:2"]}, {}, "has no unit"),
+        ({"ranks": [2]}, {"scheduler": "ncl"}, "Did you mean 'nccl'"),
+        ({"ranks": [2]}, {"overrides": {"launch_overhed": 0}}, "--set launch_overhed"),
+        ({"accelerator": ["v100", "b20"]}, {}, "Did you mean 'b200'"),
+        ({"compute": ["measured", "modle"]}, {}, "Did you mean 'model'"),
+        ({BANDWIDTH: ["1GB/s", "2GBs"]}, {}, f"^--vary {BANDWIDTH}: (?!--set)"),
+        ({"streams": [1, 0]}, {}, "from 1 to"),
+        ({"pipeline": ["gpipe", "1f1"]}, {}, "--vary pipeline"),
+        ({"dtype": ["bf16", "bf61"]}, {}, "--vary dtype"),
+        ({"accelerator": ["v100", "b200"]}, {}, "no accelerator changes"),
+        ({"accelerator.dispatch": ["0", "1us"]}, {"accelerator": "v100"}, "no accelerator changes"),
     ],
 )
 def test_slips_are_refused_before_any_work(sweep, out, vary, options, message):
     with pytest.raises(itercast.ConfigError, match=message):
         sweep(vary, **options)
-    assert not out.exists()
+    assert [path.name for path in out.parent.iterdir()] == ["layers.csv"]
+
+
+def test_measured_times_rank_networks_and_memory_but_say_that_they_do_not_rank_devices(example):
+    def swept(system, vary):
+        return itercast.sweep(example["trace"], system, vary, workers=1)
+
+    assert "not their accelerators" in swept(None, {"system": "dgx-a100,dgx-h100"}).warnings[0]
+    rows = swept("dgx-a100", {"accelerator.memory": ["1MB", "1GB"]}).rows
+    assert [row["fits_in_memory"] for row in rows] == [False, True]
+
+
+def test_a_second_sweep_on_the_file_is_refused_by_any_of_its_names(sweep, out):
+    (link := out.with_name("link.csv")).symlink_to(out)
+    refusals = []
+
+    def intrude(done, total):
+        with pytest.raises(itercast.ConfigError, match="another sweep is writing"):
+            sweep({"ranks": [4]}, output=link if done % 2 else out)
+        refusals.append(done)
+
+    assert sweep(progress=intrude).rows == sweep(output=None).rows
+    assert refusals == list(range(7))
+    assert sorted(p.name for p in out.parent.iterdir()) == ["layers.csv", "link.csv", "rows.csv"]
+
+
+def test_the_rows_of_a_later_sweep_are_not_taken_for_this_ones(sweep):
+    first = sweep({"ranks": [2]})
+    sweep({"ranks": [4]})
+    with pytest.raises(itercast.ConfigError, match="has changed since"):
+        _ = first.rows
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".jsonl"])
@@ -171,22 +213,36 @@ def long_sweep(example, tmp_path):
     return arguments, (tmp_path / "local.csv").read_bytes()
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_killed_sweep_loses_no_point_and_resumes(long_sweep, out, cli, blow):
     arguments, expected = long_sweep
     with started(*arguments, "-o", out, "--workers", 2, stderr=subprocess.PIPE) as child:
         wait_until(lambda: lines_of(out) > 10)
-        os.kill(child.pid, blow)
+        # A closed terminal hangs up on the workers too.
+        (os.killpg if blow == signal.SIGHUP else os.kill)(child.pid, blow)
         # The pipe closes only when the workers have ended too.
-        assert b"Traceback" not in child.communicate(timeout=PATIENCE_S)[1]
+        said = child.communicate(timeout=PATIENCE_S)[1]
+    assert b"Traceback" not in said
+    if blow != signal.SIGKILL:
+        assert (child.returncode, said.count(b"\n")) == (128 + blow, 1), said
+        assert not list(out.parent.glob(".*"))
     saved = lines_of(out) - 1
     assert 10 <= saved < 300
     outcome = cli(*arguments[1:], "-o", out, "--resume", "--workers", 1, "--json")
     assert outcome.json["resumed"] == saved
     assert out.read_bytes() == expected
+    assert not list(out.parent.glob(".*"))
 
 
-def test_a_dask_cluster_that_loses_a_worker_gives_the_same_rows(long_sweep, out, tmp_path):
+def our_plugins(client):
+    names = client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.worker_plugins))
+    on_workers = client.run(lambda dask_worker: list(dask_worker.plugins)).values()
+    return [name for each in (names, *on_workers) for name in each if "itercast" in name]
+
+
+def test_a_dask_cluster_survives_a_lost_worker_and_is_left_clean(
+    long_sweep, example, out, tmp_path
+):
     distributed = pytest.importorskip("distributed", reason="needs the cluster extra")
     arguments, expected = long_sweep
     (elsewhere := tmp_path / "elsewhere").mkdir()
@@ -207,4 +263,22 @@ def test_a_dask_cluster_that_loses_a_worker_gives_the_same_rows(long_sweep, out,
             assert lines_of(out) < 300
             assert child.wait(PATIENCE_S) == 0
         assert len(client.nthreads()) == 1
+        stopped = tmp_path / "stopped.csv"
+        with started(*arguments, "-o", stopped, "--cluster", client.scheduler.address) as child:
+            wait_until(lambda: lines_of(stopped) > 10)
+            assert our_plugins(client)
+            child.terminate()
+            assert child.wait(PATIENCE_S) == 128 + signal.SIGTERM
+        assert not our_plugins(client)
+
+        # Here the sweep ends between two rows, and not while it waits for one.
+        def interrupt(done, total):
+            if done:
+                raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            itercast.sweep(
+                *example.values(), SMALL, cluster=client.scheduler.address, progress=interrupt
+            )
+        assert not our_plugins(client)
     assert out.read_bytes() == expected

@@ -1,0 +1,73 @@
+"""The `settings_hash` of a row: what its figures depend on, in three parts."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import msgspec
+
+from itercast.fingerprints import function_digest, installed_digest
+from itercast.version import __version__
+from itercast_schemas.hashing import content_hash
+from itercast_schemas.trace import Trace
+from itercast_simulator.fusion import FusionPolicy
+from itercast_simulator.schedulers import Scheduler
+from itercast_simulator.system.model import System
+
+
+class Identity(NamedTuple):
+    """A part that a stored hash lacks is empty."""
+
+    inputs: str = ""
+    """The trace, the system and the options."""
+    policy: str = ""
+    """The code of the user's policies that take part."""
+    release: str = ""
+
+    def __str__(self) -> str:
+        # The letter keeps a spreadsheet from taking the hash for a number.
+        return "h" + "-".join(self)
+
+
+def parsed(settings_hash: object) -> Identity:
+    return Identity(*str(settings_hash).removeprefix("h").split("-", 2))
+
+
+class Code(NamedTuple):
+    """Digests, taken before any policy has run and changed its state."""
+
+    release: str
+    fusions: dict[str, str]
+    schedulers: dict[str, str]
+
+
+def code_of(fusions: Mapping[str, FusionPolicy], schedulers: Mapping[str, Scheduler]) -> Code:
+    sources = map(installed_digest, ("itercast_schemas", "itercast_simulator"))
+    return Code(
+        _short((__version__, *sources), 6),
+        {name: function_digest((each.plan, each.streams)) for name, each in fusions.items()},
+        {name: function_digest(each.plan) for name, each in schedulers.items()},
+    )
+
+
+def trace_identity(trace: Trace) -> str:
+    """Its provenance decides the throughput, the default buckets and whose times count."""
+    made = msgspec.structs.replace(trace.provenance, model="", versions={})
+    return _short((content_hash(trace), made), 32)
+
+
+def identity_of(trace: str, system: System, options: Mapping[str, Any], code: Code) -> Identity:
+    """`system` has the changes that `options` ask for, and `options` the rest."""
+    fusion = (options["fusion"] or "").partition(":")[0]
+    # The search of `auto` starts from every policy.
+    fusions = sorted(each for name, each in code.fusions.items() if fusion in (name, "auto"))
+    scheduler = code.schedulers.get(options["scheduler"] or system.scheduler)
+    rest = {**options, "slow_ranks": sorted((options["slow_ranks"] or {}).items())}
+    unnamed = replace(system, name="", description="", warnings=())
+    inputs = (trace, unnamed, sorted(rest.items()))
+    return Identity(_short(inputs, 12), _short((fusions, scheduler), 6), code.release)
+
+
+def _short(value: object, digits: int) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:digits]
