@@ -7,8 +7,9 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from io import BufferedReader
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO, Literal, cast
 
 from itercast.report.plain import counted
 from itercast.sweeping.grid import Grid, Value
@@ -23,6 +24,11 @@ Layout = Mapping[str, Value]
 # A stale row has other code of a user's policy, a foreign one other inputs, and an unchecked one
 # comes from another version, whose hash this one cannot repeat.
 _Verdict = Literal["valid", "stale", "foreign", "unchecked"]
+
+
+def digest_of(file: IO[bytes]) -> str:
+    file.seek(0)
+    return hashlib.file_digest(cast(BufferedReader, file), "sha256").hexdigest()
 
 
 class EarlierRows:
@@ -80,9 +86,7 @@ class EarlierRows:
 
     def keep(self) -> str:
         """Saves the file under another name, and says so."""
-        self._file.seek(0)
-        digest = hashlib.file_digest(self._file, "sha256").hexdigest()  # type: ignore[arg-type]
-        path = self._path.with_stem(f"{self._path.stem}.earlier-{digest[:6]}")
+        path = self._path.with_stem(f"{self._path.stem}.earlier-{digest_of(self._file)[:6]}")
         with write_atomically(path) as copy:
             self._file.seek(0)
             shutil.copyfileobj(self._file, copy)
@@ -104,7 +108,7 @@ class EarlierRows:
                     if not is_exported:
                         is_exported = True
                         job = job_for(layout)
-                    due = job and job.identity(*job.setting(point))
+                    due = job.identity(*job.setting(point)) if job else None
                 if due is None or due.inputs != stored.inputs:
                     yield number, "foreign"
                 else:

@@ -48,7 +48,9 @@ class Job:
 
     def arguments(self, point: Mapping[str, Value]) -> tuple[System, dict[str, Any]]:
         """The system and the keywords to simulate a point with."""
-        options = self.options | {"overrides": dict(self.options["overrides"] or {})}
+        options: dict[str, Any] = self.options | {
+            "overrides": dict(self.options["overrides"] or {})
+        }
         for key, value in point.items():
             if is_path(key):
                 options["overrides"][keyword_of(key)] = value

@@ -1,6 +1,5 @@
 """A sweep's file: rows are added as they finish, and put in order at the end."""
 
-import hashlib
 import io
 import shutil
 import tempfile
@@ -13,7 +12,7 @@ from typing import IO, Any
 
 import filelock
 
-from itercast.sweeping.earlier import MISSING, EarlierRows
+from itercast.sweeping.earlier import MISSING, EarlierRows, digest_of
 from itercast.sweeping.grid import Grid
 from itercast.sweeping.points import Row
 from itercast.sweeping.row_format import RowFormat
@@ -29,7 +28,7 @@ class Store:
         self._path, self._form, self._grid = path, form, grid
         self._offsets = array("q", [MISSING]) * grid.size
         self._memory = io.BytesIO()
-        self._digest = b""
+        self._digest = ""
         self.earlier: EarlierRows | None = None
 
     @property
@@ -53,7 +52,7 @@ class Store:
 
     def fill(self, rows: Iterator[Row], tell: Callable[[int], None]) -> list[str]:
         """Returns warnings. Earlier results stay in place until there is a new one."""
-        first, warnings = self._until_a_result(rows), []
+        first, warnings = self._until_a_result(rows), list[str]()
         earlier, resumed = self.earlier, self.resumed
         if earlier and resumed:
             kept = compress(range(self._grid.size), earlier.valid)
@@ -122,9 +121,9 @@ class Store:
                 file.seek(offset)
                 yield file.readline()
 
-    def _digest_now(self) -> bytes:
+    def _digest_now(self) -> str:
         with self._opened("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()  # type: ignore[arg-type]
+            return digest_of(file)
 
     @contextmanager
     def _opened(self, mode: str) -> Iterator[IO[bytes]]:
