@@ -1,6 +1,7 @@
 """Exports the built-in workloads, whole or sharded."""
 
 import dataclasses
+import os
 import sys
 
 from msgspec.structs import replace
@@ -65,9 +66,9 @@ def export_workload(
 
 
 def _has_default_precision() -> bool:
-    """A caller's own TF32 settings give a warning, which no other caller should get."""
+    """A caller's own TF32 settings change the trace, and the key does not hold them."""
     if not sys.modules.get("torch"):
-        return True
+        return not {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE"} & set(os.environ)
     from itercast_tracegen.pytorch.precision import has_default_precision
 
     return has_default_precision()

@@ -205,7 +205,9 @@ def _export_named_module(
     if source is Source.HUGGING_FACE:
         require("transformers", extra="hf")
         model_id = text.removeprefix(HUGGING_FACE_PREFIX)
-        return pytorch.trace_hugging_face(model_id, options, progress=progress)
+        return pytorch.trace_hugging_face(
+            model_id, options, world_size=plan.world_size, progress=progress
+        )
     return pytorch.trace_factory(
         text, options, name=Path(text).name, world_size=plan.world_size, progress=progress
     )
@@ -224,7 +226,9 @@ def _export_object(
     from itercast_tracegen import pytorch
 
     if isinstance(model, torch.nn.Module):
-        return pytorch.trace_module(model, inputs, options, progress=progress)
+        return pytorch.trace_module(
+            model, inputs, options, world_size=plan.world_size, progress=progress
+        )
     if not callable(model):
         raise ExportError(f"expected a module, a factory or a name, not a {type(model).__name__}.")
     if inputs is not None:

@@ -38,14 +38,15 @@ def inspect(
     has measured ones, or if an `accelerator` is named.
     """
     depth = optional_count("--depth", depth, 1000)
-    timer = ComputeTimer(None if accelerator is None else parse_accelerator(accelerator), compute)
+    device = None if accelerator is None else parse_accelerator(accelerator)
     loaded = as_trace(trace)
+    timer = ComputeTimer(device, compute, trace=loaded)
     graph = lowest_graph(loaded)
     table = None
     if layers or depth or accelerator or compute:
         measured = all(n.measured_s is not None for n in graph.nodes if isinstance(n, Compute))
         table = layer_table(graph, depth, timer if measured or accelerator or compute else None)
-    warnings = timer.warnings(loaded.provenance)
+    warnings = timer.warnings()
     if accelerator and timer.source == "measured":
         warnings.append(ACCELERATOR_UNUSED)
     return Summary(**vars(total(loaded, table, warnings)))

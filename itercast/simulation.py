@@ -221,7 +221,7 @@ def _refuse_beside(flag: str, others: Mapping[str, object]) -> None:
 
 def _scheduler_in_use(system: System) -> str:
     """What jobs on the system run today, and so what a speed-up is measured against."""
-    return _NCCL if system.scheduler == System.scheduler else system.scheduler
+    return system.scheduler if system.names_scheduler else _NCCL
 
 
 def _names(

@@ -12,6 +12,7 @@ from itercast_schemas.nodes import Collective, Compute, Phase, TensorRole
 from itercast_schemas.trace import Step, Trace
 from itercast_simulator.analysis.totals import TOP_LEVEL, layer_table, lowest_graph
 from itercast_simulator.compute.timing import ComputeTimer
+from itercast_tracegen.importers.layer_table import unsized_rows
 from itercast_tracegen.importers.spreadsheet import as_cell
 
 _HEADER = (
@@ -36,10 +37,12 @@ def write_layers(trace: Trace, path: Path, timer: ComputeTimer) -> list[str]:
         replace(n, phase=Phase.FORWARD) if n.phase is Phase.UNKNOWN else n for n in graph.nodes
     )
     sizes = {t.id: t.size_bytes for t in graph.tensors if t.role is TensorRole.ACTIVATION}
+    unsized = unsized_rows(trace.provenance, len(nodes))
     output_bytes = {
         node.layer or TOP_LEVEL: sizes[node.writes[0]]
-        for node in nodes
+        for place, node in enumerate(nodes)
         if node.phase is Phase.FORWARD and node.writes and node.writes[0] in sizes
+        if place not in unsized
     }
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
@@ -50,7 +53,7 @@ def write_layers(trace: Trace, path: Path, timer: ComputeTimer) -> list[str]:
         )
         forward_ms, backward_ms, update_ms = times_ms
         name, flops = as_cell(printable(each.name)), (each.forward_flops, each.backward_flops)
-        activation_bytes = output_bytes.get(each.name, 0)
+        activation_bytes = output_bytes.get(each.name, "")
         writer.writerow(
             (
                 name,
@@ -66,7 +69,7 @@ def write_layers(trace: Trace, path: Path, timer: ComputeTimer) -> list[str]:
         # The mark makes Excel read it as UTF-8.
         file.write(text.getvalue().encode("utf-8" if text.getvalue().isascii() else "utf-8-sig"))
     host = [_WITHOUT_HOST] if timer.has_host(graph) else []
-    return [*timer.warnings(trace.provenance), *_left_out(trace), *host]
+    return [*timer.warnings(), *_left_out(trace), *host]
 
 
 def write_graphml(trace: Trace, path: Path) -> None:

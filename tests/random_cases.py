@@ -87,8 +87,8 @@ def _random_trace(rng, sizes, scale):
         lane, nodes = rng.choice([0, 0, 1]), graphs[stage]
         add(stage, work, time_ms, lane=lane, phase=phase)
         # Plain chains, which later nodes may wait for in their middle.
-        for _ in range(rng.choice([0, 0, 0, 2])):
-            nodes.append(work(len(nodes), time_ms / 2, len(nodes) - 1, lane=lane, phase=phase))
+        chain = range(len(nodes), len(nodes) + rng.choice([0, 0, 0, 2]))
+        nodes += (work(n, time_ms / 2, n - 1, lane=lane, phase=phase) for n in chain)
 
     for stage in range(stages):
         add_work(stage)

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean
 
 import itercast
-from validation import collectives, gemms, megatron
+from validation import collectives, fsdp_runs, gemms, megatron
 
 GPUS = ("a100", "h100")
 _LARGE_MODELS = {
@@ -73,11 +73,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--megatron", action="store_true")
+    parser.add_argument("--runs", type=Path, help="the folder of published FSDP runs")
     arguments = parser.parse_args()
     for rows in (collective_rows, product_rows):
         for gpu in GPUS:
             rows(arguments.folder, gpu)
     step_row(arguments.folder)
+    for source in fsdp_runs.SOURCES if arguments.runs else ():
+        row(source, list(map(fsdp_runs.error, fsdp_runs.rows(arguments.runs / f"{source}.csv"))))
     if arguments.megatron:
         megatron_rows(arguments.folder)
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from itercast_schemas.layout import Layout
 from itercast_schemas.nodes import Collective, Compute, Node
-from itercast_schemas.trace import Graph, Lane, Provenance, Trace
+from itercast_schemas.trace import UNDISCLOSED_DEVICE, Graph, Lane, Provenance, Trace
 
 # The names that itercast itself gives to axes and groups.
 _OUR_NAMES = re.compile(r"(?:tp|ep|dp|pp|shard|world|expert|local|replicas|tied|[\d-])*+")
@@ -15,6 +15,7 @@ _OUR_NAMES = re.compile(r"(?:tp|ep|dp|pp|shard|world|expert|local|replicas|tied|
 
 def anonymized(trace: Trace) -> Trace:
     names, provenance = _Names(trace.layout), trace.provenance
+    device = provenance.measured_on
     warnings = [
         f"The original had {len(trace.warnings)} warning(s), which were removed with the names."
     ]
@@ -25,7 +26,7 @@ def anonymized(trace: Trace) -> Trace:
         provenance=Provenance(
             model="anonymous",
             source="anonymized",
-            measured_on=provenance.measured_on and "an undisclosed device",
+            measured_on=device if device in ("", "cpu") else UNDISCLOSED_DEVICE,
             bucketed=provenance.bucketed,
             samples=provenance.samples,
             tokens=provenance.tokens,

@@ -13,6 +13,8 @@ from itercast_schemas.nodes import Node, Tensor
 if TYPE_CHECKING:
     import networkx
 
+UNDISCLOSED_DEVICE = "an undisclosed device"
+
 
 class Lane(Struct, frozen=True):
     """A device stream or a host thread: it runs one compute node at a time."""

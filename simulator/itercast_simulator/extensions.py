@@ -11,7 +11,6 @@ from itercast_schemas.limits import MAX_CHUNKS, MAX_STREAMS
 from itercast_schemas.plan import Queue
 from itercast_simulator.fusion import FUSION_POLICIES, FusionPolicy
 from itercast_simulator.fusion.request import Buckets, FusionRequest
-from itercast_simulator.network.sharing import rate_bytes_per_s
 from itercast_simulator.network.stages import Schedule
 from itercast_simulator.schedulers import SCHEDULERS, Scheduler
 from itercast_simulator.schedulers.baseline import baseline
@@ -111,7 +110,7 @@ def _schedule(plan: ChunkPlanner, queue: Queue, request: Request) -> Schedule:
         chunks=request.chunk_count,
         names=[dimension.name for dimension in dimensions],
         sizes=[request.span.sizes[index] for index in indices],
-        rates_bytes_per_s=[rate_bytes_per_s(dimension, 1) for dimension in dimensions],
+        rates_bytes_per_s=list(request.rates_bytes_per_s.values()),
         latencies_s=[dimension.latency_s for dimension in dimensions],
     )
     chunks = []

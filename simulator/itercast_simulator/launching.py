@@ -72,9 +72,9 @@ class Launcher:
         part, launch = partial(self._part, bucket, policy.streams), policy.fusion.launch
         first = bucket.exchanges[0]
         if launch is Launch.AFTER_BACKWARD:
-            yield part(after=self._gradients.backward_tasks(first))
+            yield part(after=(*self._gradients.backward_tasks(first), *bucket.after))
         elif launch is Launch.CYCLE:
-            yield part(cycle_s=CYCLE_S)
+            yield part(cycle_s=CYCLE_S, after=bucket.after)
         elif launch is Launch.DECOUPLED and first.kind is CollectiveKind.ALL_REDUCE:
             yield part(CollectiveKind.REDUCE_SCATTER)
             yield part(
@@ -91,7 +91,7 @@ class Launcher:
             if rest_bytes or not whole:
                 yield part(None, rest_bytes, priority=self._urgency(bucket))
         else:
-            yield part()
+            yield part(after=bucket.after)
 
     def _part(
         self,
@@ -115,7 +115,7 @@ class Launcher:
         if len(bundle.exchanges) > 1:
             # Each half of a decoupled all-reduce makes one of the two copies.
             share = 1 if kind is first.kind else 0.5
-            conditions["packing_s"] = share * size_bytes * self._program.packing_s_per_byte
+            conditions["packing_s"] = share * bundle.packed_bytes * self._program.packing_s_per_byte
         elif first.packing_s:
             conditions["packing_s"] = first.packing_s
         operation = Operation(
@@ -123,7 +123,7 @@ class Launcher:
             schedule=schedule or schedules.of(kind, size_bytes, first.span),
             senders=first.senders,
             group=group,
-            sequence=min(exchange.sequence for exchange in bundle.exchanges),
+            sequence=bundle.sequence,
             stream=bundle.stream,
             **conditions,
         )

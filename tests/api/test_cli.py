@@ -106,10 +106,10 @@ def test_compare_measures_against_nccl_unless_the_system_names_a_scheduler(examp
         "nccl",
         pytest.approx(0.0255),
     )
-    example["system"]["scheduler"] = "themis"
-    found = itercast.compare(**example)
-    assert (found.reference.fusion, found.reference.scheduler) == ("ddp", "themis")
-    assert "nccl" in {each.scheduler for each in found.results}
+    for system in (example["system"] | {"scheduler": "baseline"}, "themis-2d-sw-sw"):
+        found = itercast.compare(example["trace"], system)
+        assert (found.reference.fusion, found.reference.scheduler) == ("ddp", "baseline")
+        assert "nccl" in {each.scheduler for each in found.results}
 
 
 def test_all_that_is_runnable_leaves_out_the_rest(cli):

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from torch import nn
 
 import itercast
-from itercast_schemas.trace import Provenance
+from itercast_schemas.nodes import Compute, Cost, OperatorKind, Phase
+from itercast_schemas.trace import Graph, Provenance, Trace
 from made_up import EXAMPLE_TABLE, dimension, layout, receive, send, system, talk, trace, work
 from random_cases import random_case
 
@@ -192,3 +193,20 @@ def test_bad_usage_writes_nothing(cli, line, phrase):
     assert [(path.name, path.read_text()) for path in Path().iterdir()] == [
         ("layers.csv", EXAMPLE_TABLE)
     ]
+
+
+def test_a_size_that_a_table_lacks_does_not_become_zero_in_its_copy(example, tmp_path):
+    itercast.convert(example["trace"], tmp_path / "copy.csv")
+    with pytest.raises(itercast.ItercastError, match="activation_bytes"):
+        itercast.export(tmp_path / "copy.csv", parallel={"pp": 2})
+
+
+def test_a_cpus_times_give_way_everywhere_even_when_anonymized(tmp_path):
+    cost = Cost(kind=OperatorKind.COPY, dtype="fp32", moved_bytes=10**6)
+    node = Compute(id=0, name="copy", layer="a", phase=Phase.FORWARD, cost=cost, measured_s=60.0)
+    made = Trace(graphs=(Graph(nodes=(node,)),), provenance=Provenance(measured_on="cpu"))
+    itercast.convert(made, tmp_path / "a.etz", anonymize=True)
+    itercast.convert(made, tmp_path / "a.csv", accelerator="h100-sxm")
+    assert itercast.inspect(made, accelerator="h100-sxm").layers[0].forward_s < 1e-3
+    for name in ("a.etz", "a.csv"):
+        assert itercast.simulate(tmp_path / name, "dgx-h100", ranks=1).iteration_s < 1

@@ -26,7 +26,7 @@ class Timeline:
         self.tracks = defaultdict(list)
         for each in self.of("X"):
             self.tracks[each["pid"], each["tid"]].append(each)
-        names = {
+        self.names = names = {
             (e["pid"], e["tid"]): e["args"].get("name")
             for e in self.of("M")
             if "_name" in e["name"]
@@ -95,11 +95,12 @@ def test_spans_add_up_to_the_result(seed, path, most_spans, monkeypatch):
     assert end_us <= result.iteration_s * 1e6 + 0.002
     if result.plan.launch.overlaps_forward:
         return
-    own = [span for span in spans if span["pid"] == timeline.pace]
-    sent_bytes = sum(s["args"].get("bytes", 0) for s in own if s["cat"] == "dimension")
-    assert sent_bytes == pytest.approx(
-        sum(use.bytes for use in result.dimensions), abs=len(own) + 2
-    )
+    for use in result.dimensions:
+        sent_bytes = defaultdict(int)
+        for span in (span for span in spans if span["cat"] == "dimension"):
+            if timeline.names[span["pid"], span["tid"]].split()[0] == use.name:
+                sent_bytes[span["pid"]] += span["args"].get("bytes", 0)
+        assert max(sent_bytes.values(), default=0) == pytest.approx(use.bytes, abs=len(spans))
     assert end_us == pytest.approx(result.iteration_s * 1e6, abs=0.002)
     lanes_us = [
         sum(s["dur"] for s in t) for t in timeline.named.values() if t[0]["cat"] == "compute"

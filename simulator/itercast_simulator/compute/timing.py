@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from itercast_schemas.diagnostics import label
+from itercast_schemas.dtypes import TF32
 from itercast_schemas.errors import ConfigError, unknown_name
 from itercast_schemas.nodes import (
     MATRIX_KINDS,
@@ -15,13 +16,12 @@ from itercast_schemas.nodes import (
     OperatorKind,
     Phase,
 )
-from itercast_schemas.trace import Graph, Trace
+from itercast_schemas.trace import UNDISCLOSED_DEVICE, Graph, Trace
 from itercast_simulator.compute.kernels import kernel_time_s, memory_time_s
-from itercast_simulator.compute.peaks import matrix_peak
+from itercast_simulator.compute.peaks import matrix_peak, omits_tf32
 from itercast_simulator.system.model import Accelerator
 
 COMPUTE_MODES = ("measured", "model")
-UNDISCLOSED_DEVICE = "an undisclosed device"
 _PASS_OF = {Phase.RECOMPUTE: Phase.BACKWARD}
 ACCELERATOR_UNUSED = "Every compute time is a measured one, so the accelerator changes none."
 
@@ -128,7 +128,7 @@ class ComputeTimer:
             return "measured"
         return "mixed" if self._any_measured else "estimated"
 
-    def warnings(self, _: object = None) -> list[str]:
+    def warnings(self) -> list[str]:
         accelerator, device = self._accelerator, self._other_device
         if accelerator is None:
             return []
@@ -142,6 +142,11 @@ class ComputeTimer:
             found.append(
                 f"The trace's times were measured on {device}, so compute is estimated. If that is "
                 f"{accelerator.name}, say so with the accelerator's key reported_as."
+            )
+        if omits_tf32(accelerator) and any(cost.dtype == TF32 for cost in self._estimates_s):
+            found.append(
+                f"The trace uses TF32, and {accelerator.name} lists no peak for it, so those "
+                "products run at its fp32 peak. If it has one, add tf32 to matrix_flops."
             )
         unlisted = {
             cost.dtype or "untyped"

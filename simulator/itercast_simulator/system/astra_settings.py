@@ -72,7 +72,8 @@ def with_settings(system: System, document: object) -> tuple[System, list[str]]:
         replace(each, algorithm=algorithm, latency_s=each.latency_s + delay_ns / NS_PER_S)
         for each, algorithm in zip(system.dimensions, algorithms, strict=True)
     )
-    system = replace(system, dimensions=dimensions, scheduler=_take_scheduler(settings))
+    scheduler = _take_scheduler(settings)
+    system = replace(system, dimensions=dimensions, scheduler=scheduler, names_scheduler=True)
     if system.scheduler != "baseline" and is_version_2:
         remarks.append("Themis is used as it asks, though stock ASTRA-sim 2 would ignore that.")
     if "preferred-dataset-splits" in settings:

@@ -17,7 +17,7 @@ OWN_SECTION = "itercast"
 # In GB/s. A `local-mem-bw` from here on makes reductions free, as they are for us.
 FREE_MEMORY_BANDWIDTH = 1e12
 
-_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_NUMBER = re.compile(r"[-+]?([0-9]++\.?[0-9]*+|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
 def number(value: object, unit: str, *, positive: bool = False) -> float:

@@ -153,6 +153,7 @@ ACCELERATOR_KEYS = {
     "name": Key("name", as_text),
     "description": Key("description", as_text),
     "matrix_flops": Key("matrix_flops_per_s", _peaks),
+    "tf32_convolutions": Key("tf32_convolutions", _flag),
     "vector_flops": Key("vector_flops_per_s", _positive(parse_flops_per_s)),
     "memory_bandwidth": Key("memory_bytes_per_s", _positive(parse_bytes_per_s)),
     "memory": Key("memory_bytes", _positive(parse_bytes)),

@@ -1,6 +1,7 @@
 """A cluster: a grid of network dimensions, and the accelerator at each rank."""
 
 import math
+import shlex
 from dataclasses import dataclass, field, replace
 
 from itercast_schemas.errors import ConfigError, whole_number
@@ -46,7 +47,9 @@ class Accelerator:
     name: str = "custom"
     description: str = ""
     matrix_flops_per_s: dict[str, float]
-    """Dense peak of matrix products by dtype. `tf32` serves fp32 convolutions."""
+    """Dense peak of matrix products by dtype. Without `tf32`, such work runs in `fp32`."""
+    tf32_convolutions: bool = True
+    """Whether fp32 convolutions and recurrent cells can use TF32, as cuDNN's do."""
     vector_flops_per_s: float | None = None
     """Peak of everything else. None for the lowest matrix peak."""
     memory_bytes_per_s: float
@@ -85,6 +88,8 @@ class System:
     accelerator: Accelerator | None = None
     launch_overhead_s: float = 0.0
     scheduler: str = "baseline"
+    names_scheduler: bool = field(default=False, compare=False, repr=False)
+    """False where `scheduler` is only the default, and says nothing of what jobs run."""
     chunks: int | None = None
     """The default of `--chunks`."""
     warnings: tuple[str, ...] = field(default=(), compare=False)
@@ -106,7 +111,7 @@ def resized(system: System, ranks: int) -> System:
         raise ConfigError(
             f"{ranks} ranks do not fit {system.name}: they must fill whole units of {unit} "
             f"({inner}). Use --ranks {below} or {below + unit}, or change a size with "
-            f"--set dimensions.{system.dimensions[outer - 1].name}.size=N."
+            f"--set {shlex.quote(f'dimensions.{system.dimensions[outer - 1].name}.size=N')}."
         )
     sizes[outer:] = [ranks // unit] + [1] * (len(sizes) - outer - 1)
     return replace(system, dimensions=tuple(map(with_size, system.dimensions, sizes)))

@@ -73,6 +73,8 @@ def changed_system(base: System | None, given: dict[str, object]) -> System:
         "base": Key("base", as_text),
     }
     system = build(System, keys, given, base)
+    if "scheduler" in given:
+        system = replace(system, names_scheduler=True)
     kept = {dimension.name for dimension in system.dimensions}
     if dropped := [dimension.name for dimension in inherited if dimension.name not in kept]:
         warning = (

@@ -21,6 +21,8 @@ _UNITS = {
 def system_document(system: System) -> dict[str, Any]:
     """It names no preset, so it means the same when the presets change."""
     document = {"name": system.name} | _document(system, SYSTEM_KEYS)
+    if system.names_scheduler:
+        document["scheduler"] = system.scheduler
     if system.accelerator:
         document["accelerator"] = _document(system.accelerator, ACCELERATOR_KEYS)
     return document | {

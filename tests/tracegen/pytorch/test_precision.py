@@ -1,11 +1,17 @@
 """TF32 is in the trace, however it was switched."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
 
 import itercast
+from itercast_schemas.etz import read_etz
 from itercast_schemas.nodes import MATRIX_KINDS, Phase
+from itercast_simulator.compute.peaks import matrix_peak
 from itercast_tracegen.pytorch.precision import keeping_precision
 from made_up import at_peaks, dimension, system
 from tracegen.pytorch.helpers import Model, kernels
@@ -96,3 +102,33 @@ def test_a_stored_trace_replays_at_the_data_sheets_rates(
         times_s.append(result.iteration_s)
     # The forward product, and that for the weight's gradient.
     assert times_s[0] - times_s[1] == pytest.approx(2 * 2 * 4096**3 * (1 / fp32 - 1 / tf32))
+
+
+def test_an_mi300x_has_tf32_for_products_only():
+    module = nn.Sequential(nn.Conv1d(2, 2, 1), nn.Linear(4, 4))
+    with keeping_precision():
+        torch.backends.cuda.matmul.allow_tf32 = True
+        trace = itercast.export(module, torch.ones(1, 2, 4))
+    accelerator = itercast.load_system("mi300x-platform").accelerator
+    costs = [kernels(trace, name)[0].cost for name in ("convolution", "addmm")]
+    assert [matrix_peak(cost, accelerator) for cost in costs] == [163.4e12, 653.7e12]
+
+
+def test_a_tf32_peak_that_a_system_file_may_have_left_out_is_named():
+    with keeping_precision():
+        torch.backends.cuda.matmul.allow_tf32 = True
+        trace = itercast.export(nn.Linear(4, 4), torch.ones(2, 4))
+    own = {"matrix_flops": {"bf16": "8 TFLOP/s", "fp32": "1 TFLOP/s"}, "memory_bandwidth": "1 TB/s"}
+    (warning,) = itercast.simulate(trace, system(dimension(1), accelerator=own)).warnings
+    assert "add tf32 to matrix_flops" in warning
+
+
+def test_the_environments_switch_stays_out_of_the_cache(tmp_path):
+    def exported(**variables):
+        code = f"import itercast; itercast.export('gpt', seq_len=4, **{SMALL_GPT}).save('a.etz')"
+        environment = os.environ | {"ITERCAST_CACHE": str(tmp_path)} | variables
+        subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, check=True)
+        return matrix_types(read_etz(tmp_path / "a.etz"))
+
+    assert "tf32" not in exported()
+    assert "tf32" in exported(TORCH_ALLOW_TF32_CUBLAS_OVERRIDE="1")

@@ -11,9 +11,9 @@ from itercast_tracegen.onnx.program import Op, Value
 from itercast_tracegen.onnx.rules import RESHAPES
 from itercast_tracegen.onnx.uses import Use
 
-_WEIGHT_NAME = re.compile(r"(^|[._/])(weight|bias|kernel|gamma|beta|layer_scale)(_\w+|:0)?$")
+_WEIGHT_NAME = re.compile(r"(^|[._/])(weight|bias|kernel|gamma|beta|layer_scale)(_\w{1,64}|:0)?$")
 # No layer of torch calls its weight a kernel, but fixed filters are often called so.
-_KERNEL_NAME = re.compile(r"kernel(_\w+)?$")
+_KERNEL_NAME = re.compile(r"kernel(_\w{1,64})?$")
 _PRODUCTS = frozenset({"MatMul", "Gemm", "Einsum"})
 _LAYERS = _PRODUCTS | {"Conv", "ConvTranspose"}
 _VIEWS = RESHAPES | {"Transpose", "Cast"}

@@ -152,7 +152,8 @@ class _Binder:
     def finish(self, options: ExportOptions) -> BoundInputs:
         for name, shape in self.shapes.items():
             if shape is None:
-                raise ConfigError(f"the input {name!r} has no shape. Give --input {name}=SHAPE.")
+                entry = shlex.quote(f"{name}=SHAPE")
+                raise ConfigError(f"the input {name!r} has no shape. Give --input {entry}.")
         if unbound := [symbol for symbol in self._symbols() if symbol not in self.dims]:
             raise ConfigError(
                 f"the inputs ({self._describe()}) have symbolic dimensions. "

@@ -9,7 +9,7 @@ from itercast_tracegen.onnx.program import Op, Value
 
 _SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 _ANONYMOUS = re.compile(r"onnx::.*|val_\d+|\d+")
-_WEIGHT_SUFFIX = re.compile(r"[._/](w|b|s|weights?|bias|scale|kernel|gamma|beta)(_\w+|:0)?$")
+_WEIGHT_SUFFIX = re.compile(r"[._/](w|b|s|weights?|bias|scale|kernel|gamma|beta)(_\w{1,64}|:0)?$")
 
 
 def layer_of(node: onnx.NodeProto) -> str:

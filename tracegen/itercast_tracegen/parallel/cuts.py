@@ -11,7 +11,7 @@ from itercast_tracegen.parallel.units import block_of, unit_starts
 
 # An export knows no accelerator. These are round figures for a recent one; only ratios matter.
 _BYTES_PER_S = 2e12
-_FLOPS_PER_S = {"fp16": 4e14, "bf16": 4e14}
+_FLOPS_PER_S = {"fp16": 4e14, "bf16": 4e14, "tf32": 2e14}
 _OTHER_FLOPS_PER_S = 5e13
 _DEEPEST_LEVEL = 8
 

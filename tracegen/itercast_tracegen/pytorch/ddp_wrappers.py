@@ -1,6 +1,7 @@
 """Adds to a recording what the model's DistributedDataParallel wrappers would send."""
 
 import inspect
+import shlex
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -119,7 +120,7 @@ def _add_unused(recording: Recording, wrapper: DistributedDataParallel, names: l
     if unused and wrapper.skip_all_reduce_unused_params:
         raise ExportError(
             "DistributedDataParallel's skip_all_reduce_unused_params cannot be traced. Freeze the "
-            f"parameters that get no gradient, as with --freeze {min(unused)}."
+            f"parameters that get no gradient, as with --freeze {shlex.quote(min(unused))}."
         )
     events = recording.events
     backward = (n for n, e in enumerate(events) if isinstance(e, Kernel) and e.phase != "forward")

@@ -28,7 +28,11 @@ from itercast_tracegen.pytorch.tensors import TORCH_DTYPES
 
 
 def trace_hugging_face(
-    id_or_folder: str, options: ExportOptions, *, progress: Progress | None = None
+    id_or_folder: str,
+    options: ExportOptions,
+    *,
+    world_size: int | None = None,
+    progress: Progress | None = None,
 ) -> Trace:
     """Trace the first class in the configuration's `architectures`, on inferred inputs."""
     options.refuse_all_but(
@@ -70,7 +74,7 @@ def trace_hugging_face(
         shard = own_plan(config, options)
         trace = trace_shards(factory, rest, name=name, shard=shard, progress=progress)
     else:
-        trace = trace_factory(factory, rest, name=name, progress=progress)
+        trace = trace_factory(factory, rest, name=name, world_size=world_size, progress=progress)
     resolved = {"architecture": model_class.__name__, "config": dict(options.config), **plan.sizes}
     recorded = {key: option_text(value) for key, value in resolved.items() if value}
     provenance = replace(

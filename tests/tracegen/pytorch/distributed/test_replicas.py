@@ -158,6 +158,11 @@ def test_copies_of_a_tensor_parallel_model_are_data_parallel():
     assert sent_bytes(export(factory, 2)) == 0
 
 
+def test_a_live_module_takes_a_world_size():
+    factory = raw(gathers_negatives)
+    assert itercast.export(*factory(), world_size=2).graphs == export(factory, 2).graphs
+
+
 def test_the_backend_is_nccl():
     def run(m, x):
         group = dist.new_group([0, 1])

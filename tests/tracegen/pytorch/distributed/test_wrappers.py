@@ -98,7 +98,7 @@ def test_the_buckets_are_those_of_the_real_reducer(spare, settings):
         expected = real_buckets(factory()[0])
     trace = export(factory, 4)
     assert trace.graphs == live.graphs
-    assert sorted(buckets(trace)) == sorted(expected)
+    assert buckets(trace) == expected
     assert len(kernels(trace, "adamw")) == 2 * (8 - spare)
     assert trace.warnings == ()
 
@@ -146,6 +146,17 @@ def test_a_hook_in_cpp_counts_too():
 def test_a_hook_whose_traffic_is_unknown_is_refused():
     with pytest.raises(itercast.ExportError, match="hook powerSGD_hook cannot be traced"):
         export(wrapped(powerSGD_hook.powerSGD_hook), 4)
+
+
+def test_a_gradient_that_stays_in_its_bucket_is_copied_once():
+    def busy_s(copies, **settings):
+        trace = export(wrapped(**settings), 4)
+        overrides = {"accelerator.fusion_copies": copies}
+        (bucket,) = replay(trace, fusion="single", overrides=overrides).buckets
+        return bucket.end_s - bucket.start_s
+
+    assert busy_s(2, gradient_as_bucket_view=True) == pytest.approx(busy_s(1))
+    assert busy_s(1) < busy_s(2)
 
 
 def test_two_wrappers_share_no_bucket():

@@ -1,11 +1,11 @@
 description: AMD Instinct MI300X 192 GB, published dense peaks with the efficiencies of the H100, which may flatter it; not validated
 base: h100-sxm
 reported_as: MI300X
-# It has a TF32 peak of 653.7 TFLOP/s, which PyTorch on ROCm leaves unused by default.
+tf32_convolutions: false  # PyTorch on ROCm uses TF32 for matrix products only.
 matrix_flops:
   fp64: 163.4 TFLOP/s
   fp32: 163.4 TFLOP/s
-  tf32: 163.4 TFLOP/s
+  tf32: 653.7 TFLOP/s
   fp16: 1307.4 TFLOP/s
   bf16: 1307.4 TFLOP/s
   fp8: 2614.9 TFLOP/s

@@ -2,6 +2,7 @@
 description: The ASC-WFBP test bed, 8 nodes of 4 GPUs on 10 Gb Ethernet
 accelerator: v100
 launch_overhead: 1 ms
+scheduler: baseline  # What the paper measures its gains against.
 dimensions:
   - {name: pcie, topology: ring, size: 4, bandwidth: 10 GB/s, latency: 5 us}
   - name: ethernet

@@ -1,6 +1,7 @@
 # After Rashidi et al., ISCA 2022. The latencies could not be confirmed against the paper.
 description: From the Themis paper, at 175, 100, 50 GB/s
 accelerator: a100-sxm
+scheduler: baseline  # What the paper measures its gains against.
 dimensions:
   - {name: dim1, topology: fully-connected, size: 8, bandwidth: 175 GB/s, latency: 700 ns}
   - {name: dim2, topology: ring, size: 16, bandwidth: 100 GB/s, latency: 700 ns}

@@ -1,6 +1,7 @@
 # After Rashidi et al., ISCA 2022. The latencies could not be confirmed against the paper.
 description: From the Themis paper, at 250, 200, 100, 50 GB/s
 accelerator: a100-sxm
+scheduler: baseline  # What the paper measures its gains against.
 dimensions:
   - {name: dim1, topology: ring, size: 4, bandwidth: 250 GB/s, latency: 20 ns}
   - {name: dim2, topology: switch, size: 4, bandwidth: 200 GB/s, latency: 700 ns}
