@@ -181,7 +181,7 @@ def test_without_torch():
     code = "import sys; sys.modules['torch'] = None; import itercast.runtime"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
     assert "ItercastError: itercast.runtime needs PyTorch" in done.stderr
-    assert "itercast[torch]" in done.stderr
+    assert "python -m pip install torch" in done.stderr
 
 
 def test_an_nccl_stream_inherits_from_its_parent():
