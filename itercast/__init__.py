@@ -69,11 +69,15 @@ _NAMES_IN = {
     "itercast_schemas.plan": ("Plan", "load_plan"),
     "itercast_schemas.trace": ("Trace",),
     "itercast_simulator.analysis.totals": ("CollectiveTotal", "Layer"),
-    "itercast_simulator.extensions": ("ChunkRequest", "register_fusion", "register_scheduler"),
+    "itercast_simulator.policies.user_policies": (
+        "ChunkRequest",
+        "register_fusion",
+        "register_scheduler",
+    ),
     "itercast_simulator.fusion.request": ("FusionRequest",),
     "itercast.sweeping.running": ("sweep",),
     "itercast.sweeping.summary": ("Sweep",),
-    "itercast_simulator.results": (
+    "itercast_simulator.analysis.results": (
         "CollectiveTerms",
         "Explanation",
         "PathPart",
@@ -82,7 +86,7 @@ _NAMES_IN = {
         "DimensionUse",
         "MemoryUse",
     ),
-    "itercast_simulator.system.loading": ("load_system",),
+    "itercast_simulator.system_files.loader": ("load_system",),
     "itercast_simulator.system.model": ("System",),
 }
 
@@ -103,10 +107,7 @@ if TYPE_CHECKING:
     from itercast_schemas.errors import ConfigError, ExportError, ItercastError, TraceError
     from itercast_schemas.plan import Plan, load_plan
     from itercast_schemas.trace import Trace
-    from itercast_simulator.analysis.totals import CollectiveTotal, Layer
-    from itercast_simulator.extensions import ChunkRequest, register_fusion, register_scheduler
-    from itercast_simulator.fusion.request import FusionRequest
-    from itercast_simulator.results import (
+    from itercast_simulator.analysis.results import (
         Bucket,
         CollectiveTerms,
         DimensionUse,
@@ -115,8 +116,15 @@ if TYPE_CHECKING:
         PathPart,
         WhatIf,
     )
-    from itercast_simulator.system.loading import load_system
+    from itercast_simulator.analysis.totals import CollectiveTotal, Layer
+    from itercast_simulator.fusion.request import FusionRequest
+    from itercast_simulator.policies.user_policies import (
+        ChunkRequest,
+        register_fusion,
+        register_scheduler,
+    )
     from itercast_simulator.system.model import System
+    from itercast_simulator.system_files.loader import load_system
 else:
 
     def __getattr__(name):

@@ -11,13 +11,13 @@ from itercast_schemas.errors import ConfigError
 from itercast_schemas.layout import DATA_PARALLEL, EXPERT_PARALLEL
 from itercast_schemas.trace import Trace
 from itercast_tracegen.options import ExportOptions, Progress
-from itercast_tracegen.parallel.plan import ParallelPlan
+from itercast_tracegen.parallel.options import ParallelOptions
 from itercast_workloads.registry import WORKLOADS, Workload
 from itercast_workloads.sharding.layout import Sharding
 
 
 def export_workload(
-    name: str, options: ExportOptions, plan: ParallelPlan, cache: bool, progress: Progress | None
+    name: str, options: ExportOptions, plan: ParallelOptions, cache: bool, progress: Progress | None
 ) -> Trace:
     workload = WORKLOADS[name]
     if options.inputs:
@@ -83,7 +83,7 @@ def _sharding(options: ExportOptions) -> Sharding | None:
 
 
 def _spread_over_world(
-    workload: Workload, options: ExportOptions, plan: ParallelPlan
+    workload: Workload, options: ExportOptions, plan: ParallelOptions
 ) -> tuple[ExportOptions, bool]:
     """DLRM's tables take all ranks that nothing else claims. Also: whether `dp` stays open."""
     fills_world = workload.shardable is not None and workload.shardable.fills_world

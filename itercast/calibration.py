@@ -9,14 +9,14 @@ from typing import Any
 
 from itercast.loading import FilePath
 from itercast.report.plain import counted, paragraph, sections, table, warning_lines
-from itercast_schemas.errors import ConfigError, optional_count
+from itercast_schemas.errors import ConfigError, inside, optional_count
 from itercast_schemas.files import write_atomically
 from itercast_schemas.limits import MAX_RANKS
 from itercast_schemas.units import format_bytes, format_seconds
-from itercast_simulator.system.keys import DIMENSION_KEYS, SYSTEM_KEYS, inside
-from itercast_simulator.system.loading import SystemSource, load_system
 from itercast_simulator.system.model import System
-from itercast_simulator.system.writing import system_yaml, written_value
+from itercast_simulator.system_files.keys import DIMENSION_KEYS, SYSTEM_KEYS
+from itercast_simulator.system_files.loader import SystemSource, load_system
+from itercast_simulator.system_files.writer import system_yaml, written_value
 
 # Other collectives run on other code in NCCL, with rates of their own.
 _FITTED_KINDS = ("all-reduce", "all-gather", "reduce-scatter")
@@ -99,7 +99,12 @@ def calibrate(
     `kind` and `ranks` are for logs that do not give theirs. `ranks_per_node` says how many ranks
     shared the first dimension, where that is not the ranks of a host.
     """
-    from itercast_simulator.calibration import fitting
+    from itercast_simulator.calibration.fit import (
+        figures_of,
+        fit,
+        predicted_times_s,
+        two_node_dimension,
+    )
     from itercast_simulator.calibration.logs import read_log
     from itercast_simulator.calibration.series import Hints, series_of
 
@@ -121,7 +126,7 @@ def calibrate(
     if not measured:
         raise ConfigError("name at least one log.")
     used = [series for series in measured if series.kind in _FITTED_KINDS] or measured
-    fit = fitting.fit(base, used)
+    found = fit(base, used)
     residuals = [
         Residual(
             source=series.source,
@@ -137,24 +142,25 @@ def calibrate(
         for size_bytes, measured_s, predicted_s in zip(
             series.sizes_bytes,
             series.times_s,
-            fitting.predicted_times_s(series, fit.system),
+            predicted_times_s(series, found.system),
             strict=True,
         )
     ]
     keys = SYSTEM_KEYS | DIMENSION_KEYS
     fitted = {
-        f.path(base): written_value(keys[f.key].field, f.value(fit.system)) for f in fit.uncertainty
+        f.path(base): written_value(keys[f.key].field, f.value(found.system))
+        for f in found.uncertainty
     }
-    undetermined = [f.path(base) for f in fitting.figures_of(base) if f not in fit.uncertainty]
+    undetermined = [f.path(base) for f in figures_of(base) if f not in found.uncertainty]
     # nccl-tests runs one collective at a time.
     undetermined += (f"dimensions.{each.name}.contention" for each in base.dimensions)
     for index, dimension in enumerate(base.dimensions):
         crossing = [series for series in used if index in series.span.dimensions]
-        if crossing and all(fitting.two_node_dimension(series) == index for series in crossing):
+        if crossing and all(two_node_dimension(series) == index for series in crossing):
             warnings.append(_TWO_NODES_ONLY.format(dimension.name))
     description = f"{base.name}, calibrated on {counted(len(used), 'run')} of nccl-tests"
     return Calibration(
-        system=replace(fit.system, scheduler="nccl", description=description, warnings=()),
+        system=replace(found.system, scheduler="nccl", description=description, warnings=()),
         fitted=fitted,
         undetermined=undetermined,
         residuals=residuals,

@@ -5,15 +5,15 @@ from pathlib import Path
 
 from itercast.loading import FilePath, TraceSource, as_file, as_trace
 from itercast.tabular import write_graphml, write_layers
-from itercast_schemas.anonymizing import anonymized
+from itercast_schemas.anonymizer import anonymized
 from itercast_schemas.errors import ConfigError, unknown_name
 from itercast_schemas.file_kinds import FileKind
 from itercast_schemas.files import check_output
 from itercast_schemas.plan import PlanSource, load_plan
 from itercast_schemas.signals import clean_exit_on_signals
-from itercast_simulator.compute.timing import ComputeTimer
-from itercast_simulator.system.loading import SystemSource, load_system
-from itercast_simulator.system.parsing import parse_accelerator
+from itercast_simulator.compute.timer import ComputeTimer
+from itercast_simulator.system_files.loader import SystemSource, load_system
+from itercast_simulator.system_files.parser import parse_accelerator
 
 _CHAKRA_FLAGS = ("--ranks", "--fusion", "--scheduler", "--streams", "--chunks", "--plan")
 _TIMING_FLAGS = ("--system", "--astra-system", "--set", "--accelerator", "--compute")

@@ -7,8 +7,8 @@ from typing import Any
 
 from itercast.loading import TraceSource, as_trace
 from itercast.report.plain import counted, sections, table, warning_lines
+from itercast_schemas.content_hash import content_hash
 from itercast_schemas.errors import optional_count
-from itercast_schemas.hashing import content_hash
 from itercast_schemas.nodes import MATRIX_KINDS, Collective, Compute, Node, Phase, Send
 from itercast_schemas.trace import Trace
 

@@ -18,8 +18,8 @@ from itercast_schemas.errors import ConfigError, ExportError
 from itercast_schemas.layout import EXPERT_PARALLEL, TENSOR_PARALLEL
 from itercast_schemas.trace import Trace
 from itercast_tracegen.importers.layer_table import read_layer_table
-from itercast_tracegen.options import ExportOptions, InputSpec, Progress, TensorParallelPlan
-from itercast_tracegen.parallel.plan import ParallelPlan
+from itercast_tracegen.options import ExportOptions, InputSpec, Progress, TensorParallelStyles
+from itercast_tracegen.parallel.options import ParallelOptions
 from itercast_tracegen.parallel.transform import parallelize
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def export(
     trust_remote_code: bool = False,
     parallel: Mapping[str, int] | None = None,
     sequence_parallel: bool = False,
-    tp_plan: TensorParallelPlan | None = None,
+    tp_plan: TensorParallelStyles | None = None,
     world_size: int | None = None,
     zero: int | None = None,
     shard_size: int | None = None,
@@ -72,7 +72,7 @@ def export(
     for keyword, given in mappings.items():
         if not isinstance(given, Mapping | None):
             raise ConfigError(f"{keyword} takes a dict of names and values, not {given!r:.60}.")
-    plan = ParallelPlan(
+    plan = ParallelOptions(
         sizes=dict(parallel or {}),
         world_size=world_size,
         zero=zero,
@@ -133,7 +133,7 @@ def _within_autocast(make: Callable[[ExportOptions], Trace], options: ExportOpti
     return replace(trace, warnings=(*trace.warnings, *warnings))
 
 
-def _shards(plan: ParallelPlan, axis: str) -> int | None:
+def _shards(plan: ParallelOptions, axis: str) -> int | None:
     size = plan.sizes.get(axis, 1)
     return size if size > 1 else None
 
@@ -155,7 +155,7 @@ def _input_spec(name: str, spec: str | Sequence[int]) -> InputSpec:
 def _export_named(
     model: str | os.PathLike[str],
     options: ExportOptions,
-    plan: ParallelPlan,
+    plan: ParallelOptions,
     cache: bool,
     progress: Progress | None,
 ) -> Trace:
@@ -193,7 +193,7 @@ def _export_named_module(
     source: Source,
     text: str,
     options: ExportOptions,
-    plan: ParallelPlan,
+    plan: ParallelOptions,
     cache: bool,
     progress: Progress | None,
 ) -> Trace:
@@ -217,7 +217,7 @@ def _export_object(
     model: Callable[..., Any],
     inputs: Any,
     options: ExportOptions,
-    plan: ParallelPlan,
+    plan: ParallelOptions,
     progress: Progress | None,
 ) -> Trace:
     require("torch", extra="torch")

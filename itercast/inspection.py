@@ -8,8 +8,8 @@ from itercast.report.traces import describe_trace
 from itercast_schemas.errors import optional_count
 from itercast_schemas.nodes import Compute
 from itercast_simulator.analysis.totals import TraceTotals, layer_table, lowest_graph, total
-from itercast_simulator.compute.timing import ACCELERATOR_UNUSED, ComputeTimer
-from itercast_simulator.system.parsing import parse_accelerator
+from itercast_simulator.compute.timer import ACCELERATOR_UNUSED, ComputeTimer
+from itercast_simulator.system_files.parser import parse_accelerator
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -8,9 +8,9 @@ from typing import TypeAlias
 
 from itercast.sources import Source, identify
 from itercast_schemas.checks import check_trace
-from itercast_schemas.collector import collector_paused
 from itercast_schemas.errors import ConfigError, TraceError, optional_count, whole_number
 from itercast_schemas.etz import read_etz
+from itercast_schemas.garbage_collector import collector_paused
 from itercast_schemas.trace import Trace
 
 FilePath: TypeAlias = str | os.PathLike[str]

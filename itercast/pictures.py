@@ -7,11 +7,11 @@ from itercast.loading import FilePath
 from itercast.report import chrome
 from itercast.report.html import runs
 from itercast_schemas.trace import Trace
+from itercast_simulator.analysis.replayed import Replayed
+from itercast_simulator.analysis.results import IterationFigures
+from itercast_simulator.analysis.timeline import Timeline, timeline_of
 from itercast_simulator.analysis.totals import layer_table, lowest_graph
-from itercast_simulator.insight.timeline import Timeline, timeline_of
-from itercast_simulator.replay import Replay
-from itercast_simulator.results import IterationFigures
-from itercast_simulator.running import Replayed
+from itercast_simulator.simulate import Replay
 from itercast_simulator.system.model import System
 
 _MOST_SPANS_A_POLICY = 2000

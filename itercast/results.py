@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from itercast.report import results as text
-from itercast_simulator.results import CollectiveFigures, IterationFigures
+from itercast_simulator.analysis.results import CollectiveFigures, IterationFigures
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

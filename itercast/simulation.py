@@ -12,21 +12,21 @@ from itercast_schemas.limits import MAX_COUNT
 from itercast_schemas.nodes import CollectiveKind
 from itercast_schemas.plan import PlanSource, load_plan
 from itercast_schemas.units import parse_bytes
-from itercast_simulator.compute.timing import ACCELERATOR_UNUSED, Speeds
-from itercast_simulator.extensions import load_entry_points
+from itercast_simulator.analysis.results import IterationFigures
+from itercast_simulator.compute.timer import ACCELERATOR_UNUSED, Speeds
 from itercast_simulator.fusion import COMPARED_FUSIONS, FUSION_POLICIES
-from itercast_simulator.policy import (
+from itercast_simulator.policies.policy import (
     RUNNABLE_LAUNCHES,
     choose_policy,
     default_fusion,
     policy_of_plan,
     recorded_policy,
 )
-from itercast_simulator.replay import Replay, time_collective
-from itercast_simulator.results import IterationFigures
+from itercast_simulator.policies.user_policies import load_entry_points
 from itercast_simulator.schedulers import COMPARED_SCHEDULERS, SCHEDULERS
-from itercast_simulator.system.loading import SystemSource, load_system
+from itercast_simulator.simulate import Replay, time_collective
 from itercast_simulator.system.model import System
+from itercast_simulator.system_files.loader import SystemSource, load_system
 
 COLLECTIVE_KINDS = ("all-reduce", "reduce-scatter", "all-gather", "all-to-all", "broadcast")
 _NCCL = "nccl"
@@ -81,7 +81,7 @@ def simulate(
     replayed = replay.run(policy)
     result = _result(replayed.figures, accelerator, overrides)
     if explain or report is not None:
-        from itercast_simulator.insight.explanation import explain as explanation_of
+        from itercast_simulator.analysis.explanation import explain as explanation_of
 
         def time_on_s(other: System, speeds: Speeds) -> float:
             return replay_on(other, speeds=speeds).run(policy).figures.iteration_s

@@ -11,7 +11,7 @@ from itercast_schemas.files import write_atomically
 from itercast_schemas.nodes import Collective, Compute, Phase, TensorRole
 from itercast_schemas.trace import Step, Trace
 from itercast_simulator.analysis.totals import TOP_LEVEL, layer_table, lowest_graph
-from itercast_simulator.compute.timing import ComputeTimer
+from itercast_simulator.compute.timer import ComputeTimer
 from itercast_tracegen.importers.layer_table import unsized_rows
 from itercast_tracegen.importers.spreadsheet import as_cell
 

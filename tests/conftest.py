@@ -9,7 +9,7 @@ import yaml
 from itercast.cli import main
 from itercast_simulator.fusion import FUSION_POLICIES
 from itercast_simulator.schedulers import SCHEDULERS
-from made_up import EXAMPLE_SYSTEM, EXAMPLE_TABLE
+from small_traces import EXAMPLE_SYSTEM, EXAMPLE_TABLE
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -22,12 +22,12 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture
 def short_search(monkeypatch):
     """For properties that hold whatever `--fusion auto` finds."""
-    monkeypatch.setattr("itercast_simulator.search._BUDGET", 3000)
+    monkeypatch.setattr("itercast_simulator.planning.search._BUDGET", 3000)
 
 
 @pytest.fixture
 def example(tmp_path):
-    """The worked example of docs/timing-model.md, as arguments of `simulate`."""
+    """The worked example of docs/reference/timing-model.md, as arguments of `simulate`."""
     (tmp_path / "layers.csv").write_text(EXAMPLE_TABLE)
     return {"trace": tmp_path / "layers.csv", "system": yaml.safe_load(EXAMPLE_SYSTEM)}
 

@@ -10,7 +10,7 @@ from itercast_schemas.nodes import CollectiveKind, Phase
 from itercast_schemas.trace import Step
 from itercast_simulator.fusion import FUSION_POLICIES
 from itercast_simulator.schedulers import SCHEDULERS
-from made_up import dimension, gradient, layout, receive, send, system, talk, trace, work
+from small_traces import dimension, gradient, layout, receive, send, system, talk, trace, work
 
 
 def random_system(rng, ranks, scale=1):

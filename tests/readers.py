@@ -11,9 +11,9 @@ from typing import NamedTuple
 import itercast
 from itercast_simulator.calibration.logs import read_log
 from itercast_simulator.calibration.series import Hints, series_of
-from made_up import EXAMPLE_SYSTEM, EXAMPLE_TABLE, dimension, system
-from made_up_files import astra_workload, chakra_file, chakra_node, chakra_step, profiler_trace
-from made_up_logs import all_reduce_log
+from sample_files import astra_workload, chakra_file, chakra_node, chakra_step, profiler_trace
+from sample_logs import all_reduce_log
+from small_traces import EXAMPLE_SYSTEM, EXAMPLE_TABLE, dimension, system
 
 GOLDEN = Path(__file__).parent / "golden"
 _GRID = system(dimension(2), dimension(2), accelerator="a100-sxm")

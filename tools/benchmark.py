@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import peer_inputs
-from measuring import ITERCAST, compile_sources, cost_of, report
+from process_costs import ITERCAST, compile_sources, cost_of, report
 
 REPEATS = 5
 # A longer run of ASTRA-sim is not repeated.

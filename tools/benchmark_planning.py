@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import itercast
-from measuring import report
+from process_costs import report
 
 NAMED = "single,wfbp,ddp,horovod,mg-wfbp,asc-wfbp,dear,priority"
 

@@ -4,8 +4,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measuring import cost_of, process_cost, report
 from peer_inputs import chains
+from process_costs import cost_of, process_cost, report
 
 COUNTS = (100, 10**5, 10**6)
 LOAD = [sys.executable, "-c", "import sys, itercast; itercast.load(sys.argv[1])"]

@@ -6,8 +6,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from measuring import compile_sources, process_cost, report
 from peer_inputs import chains
+from process_costs import compile_sources, process_cost, report
 
 REPEATS = 9
 

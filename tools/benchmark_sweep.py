@@ -5,7 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from measuring import compile_sources, process_cost, report
+from process_costs import compile_sources, process_cost, report
 
 REPEATS = 3
 # Ten rank counts and five policies, at each bandwidth.

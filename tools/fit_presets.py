@@ -12,9 +12,9 @@ import numpy as np
 from scipy.optimize import least_squares
 
 import itercast
-from itercast_simulator.calibration import fitting
-from itercast_simulator.system.keys import ACCELERATOR_KEYS
-from itercast_simulator.system.writing import written_value
+from itercast_simulator.calibration.fit import fit
+from itercast_simulator.system_files.keys import ACCELERATOR_KEYS
+from itercast_simulator.system_files.writer import written_value
 from validation import collectives, gemms, megatron
 
 GPUS = ("a100", "h100")
@@ -38,12 +38,10 @@ def fit_network(folder: Path) -> None:
         base = collectives.data_sheet(gpu)
         measured = collectives.logged_series(collectives.logs(folder, f"{gpu}-*"), base)
         measured += collectives.aiconfigurator_series(folder, gpu)
-        fit = fitting.fit(
-            base, [s for s in measured if s.kind in collectives.REDUCING_AND_GATHERING]
-        )
-        for figure in fit.uncertainty:
+        found = fit(base, [s for s in measured if s.kind in collectives.REDUCING_AND_GATHERING])
+        for figure in found.uncertainty:
             if f"dgx-{gpu} {figure.path(base)}" not in _OF_ONE_CLUSTER:
-                print(f"dgx-{gpu} {figure.path(base)}: {figure.value(fit.system):.3g}")
+                print(f"dgx-{gpu} {figure.path(base)}: {figure.value(found.system):.3g}")
 
 
 def fit_kernels(folder: Path) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from itercast_schemas.proto import chakra_pb2
 from itercast_schemas.records import framed, read_records
-from measuring import process_cost
+from process_costs import process_cost
 
 # In ASTRA-sim's units: 200, 100 and 50 GB/s, and ns a hop.
 _SWITCHES = {

@@ -15,7 +15,7 @@ from itertools import permutations
 from pathlib import Path
 
 import itercast
-from measuring import report
+from process_costs import report
 from validation import sleeping_model as model
 from validation.link import INTERFACE, shaped_link
 

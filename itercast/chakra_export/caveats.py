@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from itercast.chakra_export.replaying import Exported
-from itercast.chakra_export.unrolling import STAND_INS, Unrolled
+from itercast.chakra_export.rank_nodes import STAND_INS, Unrolled
+from itercast.chakra_export.replay import Exported
 from itercast_schemas.nodes import CollectiveKind, Compute
 from itercast_schemas.plan import Launch
 from itercast_simulator.system.model import System
@@ -13,14 +13,14 @@ from itercast_simulator.system.model import System
 def chunk_counts(replayed: Exported) -> Counter[int]:
     """The bytes of the collectives that were cut into each number of chunks."""
     counts: Counter[int] = Counter()
-    for number, part in enumerate(replayed.outcome.parts):
-        if part.kind:
-            counts[len(replayed.outcome.schedule_of(number).chunks)] += part.size_bytes
+    for number, operation in enumerate(replayed.outcome.one_iteration):
+        if operation.kind:
+            counts[len(replayed.outcome.routing_of(number).chunks)] += operation.size_bytes
     return counts
 
 
 def policy_caveats(replayed: Exported, splits: int) -> Iterator[str]:
-    policy, parts = replayed.policy, replayed.outcome.parts
+    policy, parts = replayed.policy, replayed.outcome.one_iteration
     if len(chunk_counts(replayed)) > 1:
         yield (
             f"ASTRA-sim cuts all collectives alike, here into {splits} chunk(s), while their "
@@ -36,11 +36,11 @@ def policy_caveats(replayed: Exported, splits: int) -> Iterator[str]:
             f"Buckets are written to leave when they are ready, without {policy.fusion_name}'s "
             "wait for its next cycle."
         )
-    if any(part.bundle.schedule for part in parts):
+    if any(operation.is_planned for operation in parts):
         yield "The plan's buckets are written, but not the routes of their chunks."
-    if any(part.operation.packing_s for part in parts):
+    if any(operation.packing_s for operation in parts):
         yield "ASTRA-sim runs without the copies into and out of buckets."
-    merged = (each for part in parts for each in part.bundle.exchanges[1:])
+    merged = (each for operation in parts for each in operation.exchanges[1:])
     if any(call.node.foreign for each in merged for call in each.calls):
         yield "A bucket keeps other tools' attributes of one gradient. --fusion wfbp keeps all."
 

@@ -9,10 +9,10 @@ from itercast.cli import options
 from itercast.cli.output import show_json, show_text
 from itercast.report.plain import paragraph, sections
 from itercast_schemas.errors import unknown_name
-from itercast_simulator.extensions import load_entry_points
 from itercast_simulator.fusion import FUSION_POLICIES
+from itercast_simulator.policies.user_policies import load_entry_points
 from itercast_simulator.schedulers import SCHEDULERS
-from itercast_simulator.system.parsing import parse_accelerator, preset_names, system_preset
+from itercast_simulator.system_files.parser import parse_accelerator, preset_names, system_preset
 from itercast_workloads.registry import WORKLOADS
 
 _TOPICS = {

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from itercast_schemas.files import write_atomically
-from itercast_simulator.insight.spans import Span
-from itercast_simulator.insight.timeline import BINS, RankTimeline, Timeline
-from itercast_simulator.results import IterationFigures
+from itercast_simulator.analysis.intervals import Interval
+from itercast_simulator.analysis.results import IterationFigures
+from itercast_simulator.analysis.timeline import BINS, RankTimeline, Timeline
 
 MOST_RANKS = 32
 MOST_SPANS = 150_000
@@ -46,7 +46,7 @@ def _track_events(rank: RankTimeline) -> Iterator[_Event]:
         yield {"ph": "M", "name": "thread_name", "args": {"name": track.name}} | where
         yield {"ph": "M", "name": "thread_sort_index", "args": {"sort_index": thread}} | where
         free_us = 0.0
-        for span in track.spans:
+        for span in track.intervals:
             start_us = max(free_us, _us(span.start_s))
             free_us = max(start_us, _us(span.end_s))
             times = {"ts": start_us, "dur": round(free_us - start_us, 3)}
@@ -54,7 +54,7 @@ def _track_events(rank: RankTimeline) -> Iterator[_Event]:
             yield label | times | where
 
 
-def _details(span: Span) -> dict[str, object]:
+def _details(span: Interval) -> dict[str, object]:
     details: dict[str, object] = {"kind": span.category}
     if span.size_bytes:
         details["bytes"] = round(span.size_bytes)
@@ -69,10 +69,10 @@ def _arrow_events(rank: RankTimeline) -> Iterator[_Event]:
     computing = sorted(
         (span.start_s, span.end_s, thread)
         for thread, track in tracks
-        for span in (track.spans if track.kind == "compute" else ())
+        for span in (track.intervals if track.kind == "compute" else ())
     )
     streams = {
-        track.name: (thread, track.spans) for thread, track in tracks if track.kind == "stream"
+        track.name: (thread, track.intervals) for thread, track in tracks if track.kind == "stream"
     }
     for number, arrow in enumerate(rank.arrows):
         if not (place := bisect_left(computing, (arrow.ready_s * (1 - 1e-9),))):

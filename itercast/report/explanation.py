@@ -7,7 +7,7 @@ from math import fsum
 
 from itercast.report.plain import paragraph, printable, sections, table
 from itercast_schemas.units import format_bytes, format_seconds
-from itercast_simulator.results import CollectiveTerms, Explanation
+from itercast_simulator.analysis.results import CollectiveTerms, Explanation
 
 Rows = list[tuple[str, ...]]
 _SHOWN = 8

@@ -5,9 +5,9 @@ from typing import TypeVar
 
 from itercast.report.explanation import describe_explanation
 from itercast.report.plain import counted, paragraph, printable, sections, table, warning_lines
+from itercast_schemas.tolerance import is_less
 from itercast_schemas.units import format_bytes, format_seconds
-from itercast_simulator.results import CollectiveFigures, DimensionUse, IterationFigures
-from itercast_simulator.tolerance import is_less
+from itercast_simulator.analysis.results import CollectiveFigures, DimensionUse, IterationFigures
 
 _Figures = TypeVar("_Figures", bound=IterationFigures)
 

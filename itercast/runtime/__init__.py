@@ -16,6 +16,6 @@ except ModuleNotFoundError as missing:
 if not torch.distributed.is_available():
     raise ItercastError("itercast.runtime needs a build of PyTorch that has torch.distributed.")
 
-from itercast.runtime.applying import Runtime, apply
+from itercast.runtime.attachment import Runtime, apply
 
 __all__ = ["Runtime", "apply"]

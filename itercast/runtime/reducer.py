@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from itercast.runtime import internals
+from itercast.runtime.bucket_layout import Schedule
 from itercast.runtime.buckets import Bucket
-from itercast.runtime.fitting import Schedule
 from itercast.runtime.replica import Replica
 from itercast.runtime.streams import Streams
 

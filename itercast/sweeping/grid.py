@@ -8,7 +8,7 @@ from typing import Any
 
 from itercast_schemas.errors import ConfigError, unknown_name
 from itercast_schemas.limits import MAX_SWEEP_POINTS
-from itercast_simulator.system.keys import SYSTEM_KEYS
+from itercast_simulator.system_files.keys import SYSTEM_KEYS
 
 Value = int | str
 PARALLEL_AXES = ("tp", "pp", "ep")

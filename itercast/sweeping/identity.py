@@ -9,7 +9,7 @@ import msgspec
 
 from itercast.fingerprints import function_digest, installed_digest
 from itercast.version import __version__
-from itercast_schemas.hashing import content_hash
+from itercast_schemas.content_hash import content_hash
 from itercast_schemas.trace import Trace
 from itercast_simulator.fusion import FusionPolicy
 from itercast_simulator.schedulers import Scheduler
@@ -46,8 +46,8 @@ def code_of(fusions: Mapping[str, FusionPolicy], schedulers: Mapping[str, Schedu
     sources = map(installed_digest, ("itercast_schemas", "itercast_simulator"))
     return Code(
         _short((__version__, *sources), 6),
-        {name: function_digest((each.plan, each.streams)) for name, each in fusions.items()},
-        {name: function_digest(each.plan) for name, each in schedulers.items()},
+        {name: function_digest((each.merge, each.streams)) for name, each in fusions.items()},
+        {name: function_digest(each.route) for name, each in schedulers.items()},
     )
 
 

@@ -15,8 +15,8 @@ from itercast.sweeping.identity import Code, Identity, identity_of, trace_identi
 from itercast_schemas.trace import Trace
 from itercast_simulator.fusion import FUSION_POLICIES, FusionPolicy
 from itercast_simulator.schedulers import SCHEDULERS, Scheduler
-from itercast_simulator.system.loading import load_system
 from itercast_simulator.system.model import System
+from itercast_simulator.system_files.loader import load_system
 
 Row = dict[str, Any]
 FIGURES = (

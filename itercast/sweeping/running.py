@@ -23,11 +23,11 @@ from itercast.sweeping.summary import Sweep, headline, merit, summarize
 from itercast.sweeping.workers import RunPoints, local_workers
 from itercast_schemas.errors import ConfigError, ItercastError, optional_count
 from itercast_schemas.signals import clean_exit_on_signals
-from itercast_simulator.extensions import BUILT_IN
 from itercast_simulator.fusion import FUSION_POLICIES
+from itercast_simulator.policies.user_policies import BUILT_IN
 from itercast_simulator.schedulers import SCHEDULERS
-from itercast_simulator.system.loading import SystemSource, load_system
 from itercast_simulator.system.model import System
+from itercast_simulator.system_files.loader import SystemSource, load_system
 
 _MOST_WORKERS = 4096
 

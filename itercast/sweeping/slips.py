@@ -11,13 +11,13 @@ from itercast.simulation import simulate
 from itercast.sweeping.grid import Grid, is_path, keyword_of
 from itercast.sweeping.points import Job
 from itercast_schemas.errors import ConfigError, ItercastError, unknown_name
-from itercast_simulator.compute.timing import COMPUTE_MODES
-from itercast_simulator.policy import choose_policy
-from itercast_simulator.system.loading import load_system
+from itercast_simulator.compute.timer import COMPUTE_MODES
+from itercast_simulator.policies.policy import choose_policy
 from itercast_simulator.system.model import System
-from itercast_simulator.system.parsing import parse_accelerator
+from itercast_simulator.system_files.loader import load_system
+from itercast_simulator.system_files.parser import parse_accelerator
 from itercast_tracegen.options import ExportOptions
-from itercast_tracegen.parallel.plan import ParallelPlan
+from itercast_tracegen.parallel.options import ParallelOptions
 
 _POLICY_OPTIONS = ("fusion", "scheduler", "streams", "chunks")
 _ESTIMATES_NEED = "An export of the model itself has the FLOPs and bytes that an estimate needs."
@@ -66,7 +66,7 @@ def _check_value(keyword: str, value: Any, system: System) -> None:
     elif keyword in ("dtype", "grad_dtype", "checkpointing"):
         ExportOptions(**{keyword: value})
     elif keyword == "pipeline":
-        ParallelPlan(sizes={"pp": 2}, pipeline=value)
+        ParallelOptions(sizes={"pp": 2}, pipeline=value)
 
 
 def _check_settings(settings: Mapping[str, object], systems: list[System], device: str) -> None:

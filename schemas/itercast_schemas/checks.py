@@ -9,7 +9,7 @@ from itercast_schemas.errors import TraceError
 from itercast_schemas.layout import Layout
 from itercast_schemas.limits import MAX_COUNT, MAX_MICRO_BATCHES, MAX_NODES, MAX_RANKS
 from itercast_schemas.nodes import Collective, Compute, Node, OperatorKind
-from itercast_schemas.schedules import PIPELINES
+from itercast_schemas.pipeline_schedules import PIPELINES
 from itercast_schemas.trace import Graph, Trace
 
 
@@ -70,10 +70,10 @@ def _check_batching(trace: Trace) -> None:
     replicas = layout.replicas_at(layout.fixed_ranks)
     if replicas is None or trace.batching.pipeline not in PIPELINES:
         raise TraceError(f"a global batch needs the group dp and one of {', '.join(PIPELINES)}.")
-    if not 1 <= trace.batching.chunks * count <= MAX_MICRO_BATCHES * replicas:
+    if not 1 <= trace.batching.parts_per_stage * count <= MAX_MICRO_BATCHES * replicas:
         raise TraceError(f"its global batch of {count:,} micro-batches is out of range.")
     segments = {node.segment for graph in trace.graphs for node in graph.nodes}
-    if max(segments, default=0) > 2 * trace.batching.chunks:
+    if max(segments, default=0) > 2 * trace.batching.parts_per_stage:
         raise TraceError("it has segments that its pipeline never runs.")
 
 

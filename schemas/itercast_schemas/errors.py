@@ -1,6 +1,7 @@
 """The errors that bad input raises. Anything else that escapes is a bug."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from numbers import Integral
 
 _MOST_CHOICES_SHOWN = 24
@@ -20,6 +21,15 @@ class ConfigError(ItercastError):
 
 class ExportError(ItercastError):
     """A model cannot be loaded or traced."""
+
+
+@contextmanager
+def inside(where: object) -> Iterator[None]:
+    """Put `where` before the message of any ConfigError."""
+    try:
+        yield
+    except ConfigError as cause:
+        raise ConfigError(f"{where}: {cause}") from cause
 
 
 def unknown_name(what: str, name: object, choices: Iterable[str]) -> str:

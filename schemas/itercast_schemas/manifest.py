@@ -144,7 +144,9 @@ def _decode_layout(layout: manifest_pb2.Layout) -> Layout:
 
 def _decode_batching(batching: manifest_pb2.Batching) -> Batching:
     return Batching(
-        micro_batches=batching.micro_batches, pipeline=batching.pipeline, chunks=batching.chunks
+        micro_batches=batching.micro_batches,
+        pipeline=batching.pipeline,
+        parts_per_stage=batching.parts_per_stage,
     )
 
 

@@ -52,8 +52,8 @@ class Batching(Struct, frozen=True, kw_only=True):
     micro_batches: int
     """Over all model replicas."""
     pipeline: str
-    chunks: int = 1
-    """Parts of the model on each pipeline stage."""
+    parts_per_stage: int = field(default=1, name="chunks")
+    """Content hashes know it by the name that format 1.0 gave it."""
 
 
 class Provenance(Struct, frozen=True, kw_only=True):

@@ -2,8 +2,8 @@ import pytest
 
 import itercast
 from itercast_simulator.calibration.logs import read_log
-from made_up import dimension, system
-from made_up_logs import SIZES_BYTES, all_reduce_log, ring_time_us
+from sample_logs import SIZES_BYTES, all_reduce_log, ring_time_us
+from small_traces import dimension, system
 
 BASE = system(dimension(4, 100, 0.001), dimension(2, 10, 0.001))
 LOG = all_reduce_log()

@@ -12,9 +12,9 @@ from itercast import ConfigError
 from itercast_schemas.proto import chakra_pb2
 from itercast_schemas.records import read_records
 from itercast_schemas.trace import Lane, Step
-from made_up import dimension, layout, receive, send, system, talk, trace, work
 from random_cases import random_case
 from shared_data import shared_file
+from small_traces import dimension, layout, receive, send, system, talk, trace, work
 
 PAIR = system(dimension(2))
 
@@ -56,7 +56,7 @@ def export(out):
     return write
 
 
-# The worked example of docs/timing-model.md.
+# The worked example of docs/reference/timing-model.md.
 @pytest.mark.parametrize(
     ("fusion", "buckets_mb", "time_ms"),
     [

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import itercast
-from made_up import EXAMPLE_SYSTEM, EXAMPLE_TABLE
+from small_traces import EXAMPLE_SYSTEM, EXAMPLE_TABLE
 
 EXAMPLE = ("layers.csv", "--system", "pair.yaml")
 FAILING_MODEL = """\

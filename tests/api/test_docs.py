@@ -11,7 +11,7 @@ import yaml
 import itercast
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language=r"\w+"):
@@ -30,7 +30,7 @@ def run_session(cli, session):
     return len(commands)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/sweeps.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/guides/tutorial.md", "docs/guides/sweeps.md"])
 def test_a_page_can_be_followed(cli, page):
     commands = 0
     for language, text in blocks(page):
@@ -43,13 +43,13 @@ def test_a_page_can_be_followed(cli, page):
     assert commands >= 2
 
 
-@pytest.mark.parametrize("text", [text for _, text in blocks("docs/systems.md", "yaml")])
+@pytest.mark.parametrize("text", [text for _, text in blocks("docs/reference/systems.md", "yaml")])
 def test_system_files(text):
     assert itercast.collective("all-reduce", "1 GB", yaml.safe_load(text)).time_s > 0
 
 
 def test_policies_of_ones_own(own_policies):
-    ((_, text),) = blocks("docs/planning.md", "python")
+    ((_, text),) = blocks("docs/guides/planning.md", "python")
     exec(text, example := {})
     result = example["result"]
     assert [len(bucket.gradients) for bucket in result.buckets] == [2] * 80 + [1]
@@ -59,8 +59,8 @@ def test_policies_of_ones_own(own_policies):
 
 def test_the_plan_file_fits_the_layer_table(tmp_path):
     ((_, table),), ((_, plan),) = (
-        blocks("docs/layer-tables.md", "csv"),
-        blocks("docs/planning.md", "json"),
+        blocks("docs/guides/layer-tables.md", "csv"),
+        blocks("docs/guides/planning.md", "json"),
     )
     (tmp_path / "table.csv").write_text(table)
     result = itercast.simulate(tmp_path / "table.csv", "dgx-a100", plan=json.loads(plan))
@@ -68,7 +68,7 @@ def test_the_plan_file_fits_the_layer_table(tmp_path):
 
 
 def test_every_public_name_is_in_the_manual():
-    manual = (ROOT / "docs/interface.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/reference/interface.md").read_text(encoding="utf-8")
     names = [name for name in itercast.__all__ if not name.startswith("_")]
     assert [name for name in names if not re.search(rf"`{name}\b", manual)] == []
 
@@ -85,5 +85,5 @@ def test_links_lead_somewhere(page):
 @pytest.mark.usefixtures("short_search")
 @pytest.mark.parametrize("page", ["parallelism", "planning", "exchange", "explaining"])
 def test_sessions(cli, page):
-    ((_, session),) = blocks(f"docs/{page}.md", "console")
+    ((_, session),) = blocks(f"docs/guides/{page}.md", "console")
     assert run_session(cli, session) > 1

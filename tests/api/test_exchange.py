@@ -13,8 +13,8 @@ from torch import nn
 import itercast
 from itercast_schemas.nodes import Compute, Cost, OperatorKind, Phase
 from itercast_schemas.trace import Graph, Provenance, Trace
-from made_up import EXAMPLE_TABLE, dimension, layout, receive, send, system, talk, trace, work
 from random_cases import random_case
+from small_traces import EXAMPLE_TABLE, dimension, layout, receive, send, system, talk, trace, work
 
 SMALL_GPT = {
     "batch": 2,

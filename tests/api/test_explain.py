@@ -1,12 +1,12 @@
-"""On the worked example of docs/timing-model.md, and on random cases."""
+"""On the worked example of docs/reference/timing-model.md, and on random cases."""
 
 from math import fsum
 
 import pytest
 
 import itercast
-from made_up import dimension, layout, receive, send, system, talk, trace, work
 from random_cases import random_case
+from small_traces import dimension, layout, receive, send, system, talk, trace, work
 
 
 def path_ms(result):

@@ -9,7 +9,7 @@ import pytest
 
 import itercast
 from itercast_schemas.file_kinds import FileKind, kind_of
-from made_up import EXAMPLE_SYSTEM, EXAMPLE_TABLE
+from small_traces import EXAMPLE_SYSTEM, EXAMPLE_TABLE
 
 WRITERS = {
     FileKind.TRACE: lambda case, path: itercast.export(case["trace"]).save(path),

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import itercast
-from made_up import EXAMPLE_TABLE
+from small_traces import EXAMPLE_TABLE
 
 HOSTILE = "</script><img src=x onerror=alert(1)><a href='x'>&lt;b"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]

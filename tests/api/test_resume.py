@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import itercast
-from made_up import EXAMPLE_SYSTEM
+from small_traces import EXAMPLE_SYSTEM
 
 
 @pytest.fixture(params=["rows.csv", "rows.jsonl"])

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 import itercast
-from made_up import EXAMPLE_SYSTEM
+from small_traces import EXAMPLE_SYSTEM
 
 BANDWIDTH = "dimensions.net.bandwidth"
 SMALL = {BANDWIDTH: ["1GB/s", "2GB/s", "4GB/s"], "fusion": ["single", "wfbp"]}

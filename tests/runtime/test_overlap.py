@@ -24,7 +24,7 @@ from itercast.runtime import agreement
 from itercast.runtime.streams import Streams
 from itercast_schemas.plan import Launch
 from itercast_workloads.registry import WORKLOADS
-from made_up import at_peaks
+from small_traces import at_peaks
 
 SMALL_GPT = {
     "batch": 2,

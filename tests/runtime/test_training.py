@@ -348,7 +348,7 @@ def example(rank, folder, script):
 
 
 def test_the_manuals_example(on_ranks, tmp_path):
-    page = (Path(__file__).parents[2] / "docs/runtime.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/guides/runtime.md").read_text(encoding="utf-8")
     model, planning, training = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)[:3]
     (tmp_path / "model.py").write_text(model)
     with chdir(tmp_path):

@@ -12,9 +12,9 @@ from itercast_schemas.nodes import Compute, Cost, Gradient, OperatorKind, Phase,
 from itercast_schemas.proto import chakra_pb2
 from itercast_schemas.records import framed, read_records
 from itercast_schemas.trace import Lane, Provenance, Step
-from made_up import layout, receive, send, talk, trace, work
 from random_cases import random_case
 from readers import GOLDEN
+from small_traces import layout, receive, send, talk, trace, work
 
 EVERY_FIELD = replace(
     trace(

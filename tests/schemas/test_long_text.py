@@ -3,9 +3,9 @@
 import pytest
 
 import itercast
-from itercast_schemas.anonymizing import anonymized
+from itercast_schemas.anonymizer import anonymized
 from itercast_schemas.units import parse_bytes
-from made_up_files import chakra_file, chakra_step
+from sample_files import chakra_file, chakra_step
 
 
 def test_a_group_named_by_many_digits_is_anonymized(tmp_path):

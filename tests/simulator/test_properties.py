@@ -10,14 +10,16 @@ import pytest
 import itercast
 from itercast.simulation import COLLECTIVE_KINDS
 from itercast_schemas.nodes import Collective, CollectiveKind
-from itercast_simulator.engine.lone import engine_time_s, lone_time_s
+from itercast_simulator.engine.loop import run
+from itercast_simulator.engine.tasks import Operation, TaskGraph
+from itercast_simulator.network import network_of
 from itercast_simulator.network.span import Span
 from itercast_simulator.program import template
 from itercast_simulator.program.grid import RankGrid
-from itercast_simulator.replay import Replay
 from itercast_simulator.schedulers import SCHEDULERS
 from itercast_simulator.schedulers.balanced import balanced_candidates
-from itercast_simulator.schedulers.request import Request
+from itercast_simulator.schedulers.request import RoutingRequest
+from itercast_simulator.simulate import Replay
 from random_cases import random_case, random_system
 
 SEEDS = range(150)
@@ -72,7 +74,7 @@ def test_the_random_cases_do_fold():
 def test_scaling_times_and_rates_scales_the_result(seed, monkeypatch):
     plain = itercast.simulate(**random_case(seed))
     scale = random.Random(seed).choice([3, 0.7, 1000, 1 / 7])
-    for module in ("fusion.horovod", "launching"):
+    for module in ("fusion.horovod", "replay.operations"):
         monkeypatch.setattr(sys.modules[f"itercast_simulator.{module}"], "CYCLE_S", 1e-3 * scale)
     assert_same(plain, itercast.simulate(**random_case(seed, scale)), scale)
 
@@ -118,7 +120,7 @@ def test_a_saved_plan_replays_to_the_same_result(seed, tmp_path):
     planned = itercast.simulate(**case)
     planned.plan.save(tmp_path / "plan.json")
     replayed = itercast.simulate(case["trace"], case["system"], plan=tmp_path / "plan.json")
-    if RankGrid(case["trace"].layout, itercast.load_system(case["system"])).is_nested:
+    if RankGrid(case["trace"].layout, network_of(itercast.load_system(case["system"]))).is_nested:
         assert_same(planned, replayed)
     else:
         # Groups that lie differently on the system planned apart, and now share the first's plan.
@@ -126,16 +128,18 @@ def test_a_saved_plan_replays_to_the_same_result(seed, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(100))
-def test_the_fast_path_for_a_lone_collective_equals_the_engine(seed):
+def test_a_collective_alone_takes_as_long_as_beside_another_ranks(seed):
     rng = random.Random(seed)
     cluster = itercast.load_system(random_system(rng, rng.choice([2, 12, 64, 360])))
     span = Span(tuple(each.size for each in cluster.dimensions), cluster.ranks)
     kind, chunks = rng.choice(list(CollectiveKind)), rng.choice([None, 1, 7])
-    request = Request(kind, rng.choice([0, 2**20, 10**7]), span, cluster.dimensions, chunks)
-    for schedule in balanced_candidates(request):
-        assert lone_time_s(schedule, cluster) == pytest.approx(
-            engine_time_s(schedule, cluster), rel=1e-9
-        )
+    network = network_of(cluster)
+    request = RoutingRequest(kind, rng.choice([0, 2**20, 10**7]), span, network, chunks)
+    for routing in balanced_candidates(request):
+        tasks = TaskGraph()
+        both = [Operation(tasks=(tasks.add(),), routing=routing, senders=(n,)) for n in (0, 1)]
+        expected_s = [network.time_alone_s(routing)] * 2
+        assert run(tasks, both, network, 1).operation_end_s == pytest.approx(expected_s, rel=1e-9)
 
 
 @pytest.mark.parametrize("seed", range(100))

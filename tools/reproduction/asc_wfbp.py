@@ -8,7 +8,7 @@ from scipy.optimize import minimize_scalar
 import itercast
 from reproduction import published
 from reproduction.page import table
-from reproduction.retiming import scaled, with_compute_time
+from reproduction.retimed_traces import scaled, with_compute_time
 
 MODELS = {
     "ResNet-152": "resnet152",

@@ -13,7 +13,7 @@ from itercast_schemas.layout import EXPERT_PARALLEL, Group
 from itercast_schemas.nodes import Collective, CollectiveKind, Node
 from reproduction.page import speedup_cell, table
 from reproduction.published import THEMIS_TRAINING, Speedup
-from reproduction.retiming import scaled, with_nodes
+from reproduction.retimed_traces import scaled, with_nodes
 from reproduction.themis_all_reduce import CHUNKS, SYSTEMS, summary
 
 WORKLOADS: dict[str, dict[str, Any]] = {

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import itercast
-from itercast_simulator.calibration.fitting import LARGE_BYTES, predicted_times_s
+from itercast_simulator.calibration.fit import LARGE_BYTES, predicted_times_s
 from itercast_simulator.calibration.logs import read_log
 from itercast_simulator.calibration.series import Hints, Series, series_of
 from itercast_simulator.network.span import Span

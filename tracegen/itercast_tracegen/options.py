@@ -12,7 +12,7 @@ from itercast_tracegen.optimizers import OPTIMIZERS
 
 Progress: TypeAlias = Callable[[str], None]
 """Receives a few words on what the export is doing now."""
-TensorParallelPlan: TypeAlias = Mapping[str, Any] | str | Callable[[], Mapping[str, Any]]
+TensorParallelStyles: TypeAlias = Mapping[str, Any] | str | Callable[[], Mapping[str, Any]]
 """Styles by module pattern, or a function that returns them, or its `file.py:function`."""
 
 _CHOICES = {
@@ -55,7 +55,7 @@ class ExportOptions:
     """From 2, as is `ep`."""
     ep: int | None = None
     sequence_parallel: bool = False
-    tp_plan: TensorParallelPlan | None = None
+    tp_plan: TensorParallelStyles | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

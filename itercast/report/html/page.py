@@ -11,7 +11,7 @@ from itercast.report.html.markup import Markup, element, folded, joined, note, s
 from itercast.version import __version__
 from itercast_schemas.files import write_atomically
 from itercast_simulator.system.model import System
-from itercast_simulator.system.writing import system_yaml
+from itercast_simulator.system_files.writer import system_yaml
 
 # Even a name that got past the escaping could then load nothing and send nothing.
 _POLICY = (

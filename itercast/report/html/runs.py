@@ -12,9 +12,9 @@ from itercast.report.plain import counted, printable
 from itercast.report.traces import layer_rows
 from itercast_schemas.trace import Trace
 from itercast_schemas.units import format_bytes, format_seconds
+from itercast_simulator.analysis.results import IterationFigures
+from itercast_simulator.analysis.timeline import Timeline
 from itercast_simulator.analysis.totals import Layer
-from itercast_simulator.insight.timeline import Timeline
-from itercast_simulator.results import IterationFigures
 from itercast_simulator.system.model import System
 
 # A browser draws about this many bars without a wait.
@@ -155,7 +155,7 @@ def _run_data(result: IterationFigures, timeline: Timeline, is_shown: bool) -> d
                             round(s.size_bytes),
                             s.merged,
                         )
-                        for s in track.spans
+                        for s in track.intervals
                     ],
                 }
                 for track in rank.tracks

@@ -24,14 +24,14 @@ class Manifest(_message.Message):
     def __init__(self, major_version: _Optional[int] = ..., minor_version: _Optional[int] = ..., provenance: _Optional[_Union[Provenance, _Mapping]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., graphs: _Optional[_Iterable[_Union[Graph, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., batching: _Optional[_Union[Batching, _Mapping]] = ...) -> None: ...
 
 class Batching(_message.Message):
-    __slots__ = ("micro_batches", "pipeline", "chunks")
+    __slots__ = ("micro_batches", "pipeline", "parts_per_stage")
     MICRO_BATCHES_FIELD_NUMBER: _ClassVar[int]
     PIPELINE_FIELD_NUMBER: _ClassVar[int]
-    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    PARTS_PER_STAGE_FIELD_NUMBER: _ClassVar[int]
     micro_batches: int
     pipeline: str
-    chunks: int
-    def __init__(self, micro_batches: _Optional[int] = ..., pipeline: _Optional[str] = ..., chunks: _Optional[int] = ...) -> None: ...
+    parts_per_stage: int
+    def __init__(self, micro_batches: _Optional[int] = ..., pipeline: _Optional[str] = ..., parts_per_stage: _Optional[int] = ...) -> None: ...
 
 class Provenance(_message.Message):
     __slots__ = ("model", "source", "options", "versions", "measured_on", "samples", "tokens", "bucketed")

@@ -8,10 +8,11 @@ from itercast_schemas.diagnostics import label
 from itercast_schemas.errors import TraceError
 from itercast_schemas.nodes import Collective, Compute, Phase
 from itercast_schemas.trace import Graph, Trace
-from itercast_simulator.compute.timing import ComputeTimer
+from itercast_simulator.compute.timer import ComputeTimer
+from itercast_simulator.network import network_of
+from itercast_simulator.program.builder import build_program
 from itercast_simulator.program.grid import RankGrid
 from itercast_simulator.program.placement import place
-from itercast_simulator.program.unrolling import build_program
 from itercast_simulator.system.model import Dimension, System
 
 _MOST_NAMED = 3
@@ -48,7 +49,7 @@ def _match_ranks(trace: Trace) -> None:
     flat = Dimension(
         name="any", topology="switch", size=ranks, bandwidth_bytes_per_s=1, latency_s=0
     )
-    grid = RankGrid(trace.layout, System(dimensions=(flat,)))
+    grid = RankGrid(trace.layout, network_of(System(dimensions=(flat,))))
     build_program(trace, grid, place(trace, grid, {}, fold=True), _NoTimer(None))
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from itercast_schemas.layout import DATA_PARALLEL, SHARD, Layout
 from itercast_simulator.engine.tasks import NO_LANE
 from itercast_simulator.program.program import Program
-from itercast_simulator.running import Outcome
+from itercast_simulator.replay.runner import Outcome
 
 _Interval = tuple[float, float]
 # Shares of the iteration that agree to this many digits tie when the pace-setter is chosen.
@@ -65,7 +65,7 @@ def _breakdown(program: Program, outcome: Outcome, number: int) -> Breakdown:
     tasks = [task for task in tasks if lane_of[task] not in program.host_lanes] or tasks
     tasks = [n * outcome.stride + task for n in range(outcome.iterations) for task in tasks]
     gaps = _gaps([(run.task_start_s[task], run.task_end_s[task]) for task in tasks], window)
-    firsts = [part.bundle.exchanges[0] for part in outcome.parts] * outcome.iterations
+    firsts = [operation.exchanges[0] for operation in outcome.one_iteration] * outcome.iterations
     communicating = [
         (run.operation_start_s[place], run.operation_end_s[place], first.group)
         for place, first in enumerate(firsts)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from itercast_schemas.nodes import Tensor, TensorRole
 from itercast_schemas.trace import Graph
 from itercast_schemas.units import format_bytes
+from itercast_simulator.analysis.results import MemoryUse
 from itercast_simulator.program.sparse_rows import sparse_gathers
-from itercast_simulator.results import MemoryUse
 from itercast_simulator.system.model import Accelerator
 
 # Weights, gradients, optimizer state, activations.

@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from itercast_schemas.hashing import content_hash
+from itercast_schemas.content_hash import content_hash
 from itercast_schemas.nodes import MATRIX_KINDS, Collective, Compute, Node, Phase, TensorRole
 from itercast_schemas.trace import Graph, Trace
-from itercast_simulator.compute.timing import ComputeTimer
+from itercast_simulator.compute.timer import ComputeTimer
 
 TOP_LEVEL = "(top level)"
 _FEWEST_ROWS = 8

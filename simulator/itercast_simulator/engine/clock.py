@@ -1,11 +1,14 @@
 """Simulated time."""
 
+import math
 from collections.abc import Callable
 from heapq import heappop, heappush
 from itertools import count
 from typing import Any
 
-from itercast_simulator.tolerance import TIE_FACTOR
+from itercast_schemas.tolerance import TIE_FACTOR
+
+NEVER = math.inf
 
 
 class Clock:
@@ -20,27 +23,15 @@ class Clock:
         self._events: list[tuple[float, int, Callable[[Any], None], Any]] = []
         self._serial = count()
 
+    def next_s(self) -> float:
+        return self._events[0][0] if self._events else NEVER
+
     def call_at(self, time_s: float, callback: Callable[[Any], None], argument: Any) -> None:
         heappush(self._events, (time_s, next(self._serial), callback, argument))
 
-    def drain(self) -> bool:
-        """Run every event that is due now, and say whether there was one."""
+    def drain(self) -> None:
+        """Run every event that is due now."""
         events, horizon_s = self._events, self.now_s * TIE_FACTOR
-        due = False
         while events and events[0][0] <= horizon_s:
             _, _, callback, argument = heappop(events)
             callback(argument)
-            due = True
-        return due
-
-    def advance(self) -> bool:
-        """Move to the next instant and run its events, if there is one."""
-        events = self._events
-        if not events:
-            return False
-        self.now_s = events[0][0]
-        horizon_s = self.now_s * TIE_FACTOR
-        while events and events[0][0] <= horizon_s:
-            _, _, callback, argument = heappop(events)
-            callback(argument)
-        return True

@@ -1,34 +1,30 @@
 """Runs a task graph: lanes execute tasks, and streams carry operations."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from heapq import heappop, heappush
 
-from itercast_simulator.engine.clock import Clock
-from itercast_simulator.engine.fabric import Fabric
+from itercast_schemas.tolerance import next_multiple
+from itercast_simulator.engine.clock import NEVER, Clock
 from itercast_simulator.engine.streams import Streams
-from itercast_simulator.engine.tasks import NO_LANE, Operation, Run, Sending, TaskGraph
-from itercast_simulator.network.stages import Schedule
-from itercast_simulator.system.model import System
-from itercast_simulator.tolerance import next_multiple
-
-NEVER = math.inf
+from itercast_simulator.engine.tasks import NO_LANE, Operation, Run, TaskGraph
+from itercast_simulator.network.model import Flow, NetworkModel
+from itercast_simulator.network.routing import Routing
 
 
 def run(
     graph: TaskGraph,
     operations: Sequence[Operation],
-    system: System,
+    network: NetworkModel,
     streams: int,
-    log: list[Sending] | None = None,
+    log: list[Flow] | None = None,
 ) -> Run:
     """Every group has `streams` streams. What never gets to run keeps the time NEVER.
 
-    `log` gets the stages of all operations that have no `lone_s`.
+    `log` gets the flows of all operations that have no `lone_s`.
     """
-    return _Engine(graph, operations, system, streams, log).run()
+    return _Engine(graph, operations, network, streams, log).run()
 
 
 class _Engine:
@@ -36,17 +32,15 @@ class _Engine:
         self,
         graph: TaskGraph,
         operations: Sequence[Operation],
-        system: System,
+        network: NetworkModel,
         streams: int,
-        log: list[Sending] | None,
+        log: list[Flow] | None,
     ) -> None:
         self._graph = graph
         self._operations = operations
-        self._launch_overhead_s = system.launch_overhead_s
+        self._launch_overhead_s = network.system.launch_overhead_s
         self._clock = Clock()
-        self._fabric = Fabric(
-            self._clock, system.dimensions, graph.rank_count, self._end_operation, log
-        )
+        self._transfers = network.transfers(log)
         self._result = Run(
             task_start_s=[NEVER] * len(graph.lane),
             task_end_s=[NEVER] * len(graph.lane),
@@ -54,7 +48,7 @@ class _Engine:
             operation_end_s=[NEVER] * len(operations),
             operation_stream=[None] * len(operations),
             launch_order=[],
-            late_schedules={},
+            late_routings={},
         )
         self._deps_left = graph.dep_count.copy()
         self._ended: list[int] = []
@@ -88,11 +82,13 @@ class _Engine:
         for task, count in enumerate(self._graph.dep_count):
             if not count:
                 self._make_ready(task)
-        drain, advance, dispatch = self._clock.drain, self._clock.advance, self._fabric.dispatch
+        drain, transfers = self._clock.drain, self._transfers
         drain()
         while True:
             # Whatever takes no time goes first, so that each choice sees all that is ready now.
-            if self._ended:
+            if transfers.ended:
+                self._end_operation(transfers.ended.pop())
+            elif self._ended:
                 self._release_successors()
                 drain()
             elif self._changed_lanes and self._run_instant_tasks():
@@ -102,12 +98,17 @@ class _Engine:
                 drain()
             elif self._starting:
                 self._start_sending()
-            elif not (dispatch() and drain()):
-                if self._changed_lanes:
-                    self._start_tasks()
-                if not advance():
-                    del self._fabric  # It refers back, and a search runs without the collector.
-                    return self._result
+            elif not transfers.dispatch() and not self._advance():
+                return self._result
+
+    def _advance(self) -> bool:
+        """Start what the lanes can, and move to the next instant if there is one."""
+        clock = self._clock
+        if self._changed_lanes:
+            self._start_tasks()
+        clock.now_s = self._transfers.run_until(clock.next_s())
+        clock.drain()
+        return clock.now_s != NEVER
 
     def _make_ready(self, task: int) -> None:
         lane = self._graph.lane[task]
@@ -202,18 +203,18 @@ class _Engine:
 
     def _start_sending(self) -> None:
         """All are scheduled before any starts, so that none sees another of the same instant."""
-        schedules = [self._schedule_of(number) for number in self._starting]
-        for number, schedule in zip(self._starting, schedules, strict=True):
-            self._fabric.start(number, schedule, self._operations[number].senders)
+        routings = [self._routing_of(number) for number in self._starting]
+        for number, routing in zip(self._starting, routings, strict=True):
+            self._transfers.start(number, routing, self._operations[number].senders)
         self._starting.clear()
 
-    def _schedule_of(self, number: int) -> Schedule:
+    def _routing_of(self, number: int) -> Routing:
         operation = self._operations[number]
-        if isinstance(operation.schedule, Schedule):
-            return operation.schedule
-        schedule = operation.schedule(self._fabric.backlog_bytes(operation.senders))
-        self._result.late_schedules[number] = schedule
-        return schedule
+        if isinstance(operation.routing, Routing):
+            return operation.routing
+        routing = operation.routing(self._transfers.backlog_bytes(operation.senders))
+        self._result.late_routings[number] = routing
+        return routing
 
     def _end_operation(self, number: int) -> None:
         operation = self._operations[number]

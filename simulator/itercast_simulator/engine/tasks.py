@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from msgspec import Struct
 
-from itercast_simulator.network.stages import Schedule, Stage
+from itercast_simulator.network.routing import Routing
 
 NO_LANE = -1
 
@@ -23,7 +22,6 @@ class TaskGraph:
     successors: list[list[int]] = field(default_factory=list)
     dep_count: list[int] = field(default_factory=list)
     lane_count: int = 0
-    rank_count: int = 0
 
     def add(self, lane: int = NO_LANE, duration_s: float = 0.0) -> int:
         self.duration_s.append(duration_s)
@@ -44,10 +42,10 @@ class Operation(Struct, frozen=True, kw_only=True):
     """
 
     tasks: tuple[int, ...]
-    schedule: Schedule | Callable[[list[float]], Schedule]
-    """A function is called when the operation starts to send, with the backlog on its ports."""
+    routing: Routing | Callable[[list[float]], Routing]
+    """A function is called when the operation starts to send, with the backlog of its senders."""
     senders: tuple[int, ...]
-    """The simulated ranks whose ports it loads."""
+    """The simulated ranks that send it."""
     group: int | None = None
     """Whose streams it competes for. A message needs no stream, and has no launch overhead."""
     sequence: int = 0
@@ -64,16 +62,7 @@ class Operation(Struct, frozen=True, kw_only=True):
     packing_s: float = 0.0
     """It holds its stream for this long, before the launch overhead."""
     lone_s: float | None = None
-    """The rest of its time, where that is known: recorded, or with its ports to itself."""
-
-
-class Sending(NamedTuple):
-    """A stage of an operation, while it held its ports."""
-
-    operation: int
-    start_s: float
-    end_s: float
-    stage: Stage
+    """The rest of its time, where that is known: recorded, or with the network to itself."""
 
 
 @dataclass
@@ -86,5 +75,5 @@ class Run:
     operation_stream: list[int | None]
     launch_order: list[int]
     """Of the operations that took a stream."""
-    late_schedules: dict[int, Schedule]
-    """What the operations whose schedule is a function were given."""
+    late_routings: dict[int, Routing]
+    """What the operations whose routing is a function were given."""

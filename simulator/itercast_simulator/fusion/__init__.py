@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from itercast_schemas.plan import Launch
 from itercast_simulator.fusion.ddp import ddp
 from itercast_simulator.fusion.dear import dear
-from itercast_simulator.fusion.extremes import single, wfbp
 from itercast_simulator.fusion.horovod import horovod
 from itercast_simulator.fusion.merged_wfbp import asc_wfbp, mg_wfbp
 from itercast_simulator.fusion.request import Buckets, FusionRequest
+from itercast_simulator.fusion.single_and_wfbp import single, wfbp
 
 
 @dataclass(frozen=True)
 class FusionPolicy:
-    plan: Callable[[FusionRequest], Buckets] | None
+    merge: Callable[[FusionRequest], Buckets] | None
     """None for `auto`, which searches over whole replays."""
     description: str
     streams: int = 1

@@ -1,4 +1,4 @@
-"""The buckets of DeAR (Zhang et al., ICDCS 2023). `launching.py` sends each in two halves."""
+"""The buckets of DeAR (Zhang et al., ICDCS 2023). Each is sent in two halves."""
 
 from itercast_simulator.fusion.request import Buckets, FusionRequest, pack
 

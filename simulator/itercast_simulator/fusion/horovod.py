@@ -1,7 +1,7 @@
 """Horovod's tensor fusion, with the defaults of its versions from 0.21.3."""
 
+from itercast_schemas.tolerance import next_multiple
 from itercast_simulator.fusion.request import Buckets, FusionRequest, pack
-from itercast_simulator.tolerance import next_multiple
 
 CYCLE_S = 1e-3
 _CAP_BYTES = 128 * 2**20

@@ -5,8 +5,8 @@ ready time and the end of the bucket before. It takes in the next gradient if th
 before S plus some patience.
 """
 
+from itercast_schemas.tolerance import is_less
 from itercast_simulator.fusion.request import Buckets, FusionRequest, split_after
-from itercast_simulator.tolerance import is_less
 
 
 def asc_wfbp(request: FusionRequest) -> Buckets:

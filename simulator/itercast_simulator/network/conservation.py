@@ -1,36 +1,30 @@
-"""The bytes that a whole schedule must send, in closed form, as a check on the schedulers."""
+"""The bytes that a whole routing must send, in closed form, as a check on the schedulers."""
 
 import math
-from collections.abc import Sequence
 
 from itercast_schemas.nodes import CollectiveKind
+from itercast_simulator.network.collectives import BOTH_HALVES, REORDERABLE, route
+from itercast_simulator.network.model import NetworkModel
+from itercast_simulator.network.routing import FlatAlgorithm, Routing, sent_bytes
 from itercast_simulator.network.span import Span
-from itercast_simulator.network.stages import (
-    BOTH_HALVES,
-    REORDERABLE,
-    FlatAlgorithm,
-    Schedule,
-    route,
-    sent_bytes,
-)
-from itercast_simulator.system.model import Dimension
 
 
 def sent_and_due_bytes(
-    schedule: Schedule,
+    routing: Routing,
     kind: CollectiveKind,
     size_bytes: float,
     span: Span,
-    dimensions: Sequence[Dimension],
+    network: NetworkModel,
 ) -> tuple[float, float]:
-    """What a rank sends under `schedule`, and what its algorithm needs.
+    """What a rank sends under `routing`, and what its algorithm needs.
 
     The ranks of a group that is no sub-grid differ, so there only the outermost dimension counts.
     """
-    sent, algorithm = sent_bytes(schedule, len(dimensions)), schedule.algorithm
+    dimensions = network.system.dimensions
+    sent, algorithm = sent_bytes(routing, len(dimensions)), routing.algorithm
     if kind not in REORDERABLE or algorithm is None:
         # Every order of the dimensions sends the same total.
-        usual = Schedule((route(kind, size_bytes, span, dimensions, span.dimensions),))
+        usual = Routing((route(kind, size_bytes, span, network, span.dimensions),))
         return math.fsum(sent), math.fsum(sent_bytes(usual, len(dimensions)))
     *inner, outer = span.dimensions
     ports, size = span.crossing(outer).ports, span.sizes[outer]

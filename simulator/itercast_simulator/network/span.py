@@ -14,7 +14,7 @@ class Crossing(Struct, frozen=True, order=True):
     """The group's ranks in its poorest unit. They share what leaves the unit."""
     joined: int
     """How many of the group's units the dimension joins, where it joins the fewest."""
-    hops: int
+    ring_steps: int
     """How many steps of a path through all the group's ranks lie in this dimension."""
 
 
@@ -58,5 +58,5 @@ def _crossing(ranks: Collection[int], stride: int, size: int) -> Crossing:
     return Crossing(
         ports=min(ranks_in[unit] for unit in crossing),
         joined=max(2, min(units_in[unit // size] for unit in crossing)),
-        hops=len(ranks_in) - len(units_in),
+        ring_steps=len(ranks_in) - len(units_in),
     )

@@ -7,22 +7,25 @@ from operator import mul
 
 from itercast_schemas.layout import Layout
 from itercast_schemas.nodes import Peer
+from itercast_simulator.network.model import NetworkModel
 from itercast_simulator.network.span import Span
-from itercast_simulator.system.model import System
 
 
 class RankGrid:
     """A rank number reads two ways: as positions on the axes, and on the dimensions."""
 
-    def __init__(self, layout: Layout, system: System) -> None:
+    def __init__(self, layout: Layout, network: NetworkModel) -> None:
+        self.network, system = network, network.system
         self.sizes = layout.sizes_at(system.ranks)
-        self.system_sizes = [dimension.size for dimension in system.dimensions]
+        system_sizes = [dimension.size for dimension in system.dimensions]
         axis_edges = [1, *accumulate(self.sizes.values(), mul)]
         self._strides = dict(zip(self.sizes, axis_edges, strict=False))
-        self._dimension_edges = [1, *accumulate(self.system_sizes, mul)]
+        self._dimension_edges = [1, *accumulate(system_sizes, mul)]
         edges = sorted({*axis_edges, *self._dimension_edges})
         # Where the two readings nest, all groups along the same axes are equal sub-grids.
-        self.is_nested = all(outer % inner == 0 for inner, outer in pairwise(edges))
+        self.is_nested = network.is_uniform and all(
+            outer % inner == 0 for inner, outer in pairwise(edges)
+        )
 
     def coordinate(self, rank: int, axis: str) -> int:
         return rank // self._strides[axis] % self.sizes[axis]

@@ -71,7 +71,7 @@ def repeated(program: Program, graphs: list[Relaxed], iterations: int) -> Repeat
                 edges += ((call.task, stride + first_run[user]) for user in users)
             else:
                 edges.append((call.task, ends[number]))
-    tasks = TaskGraph(lane_count=one.lane_count, rank_count=one.rank_count)
+    tasks = TaskGraph(lane_count=one.lane_count)
     for base in range(0, iterations * stride, stride):
         tasks.duration_s += one.duration_s
         tasks.lane += one.lane

@@ -16,7 +16,7 @@ from itercast_schemas.layout import Group
 from itercast_schemas.limits import MAX_TASKS
 from itercast_schemas.nodes import Collective, Compute, Message, Peer
 from itercast_schemas.trace import Trace
-from itercast_simulator.network.span import Span, span_of
+from itercast_simulator.network.span import Span
 from itercast_simulator.program.grid import RankGrid
 from itercast_simulator.system.model import System
 
@@ -30,7 +30,7 @@ class Communicator(NamedTuple):
     members: tuple[int, ...]
 
 
-class Link(NamedTuple):
+class Neighbour(NamedTuple):
     rank: int
     rank_class: int
     span: Span
@@ -45,7 +45,7 @@ class RankClass:
     folded: int
     """Its class under folding, also where every rank is simulated."""
     communicators: dict[str, Communicator] = field(default_factory=dict)
-    links: dict[Peer, Link] = field(default_factory=dict)
+    neighbours: dict[Peer, Neighbour] = field(default_factory=dict)
 
     @property
     def group_sizes(self) -> dict[str, int]:
@@ -75,10 +75,10 @@ def place(
         for group in layout.groups
         for instance in _instances(group, ranks, grid, coordinates)
     ]
-    links = {rank: _links(rank, peers[graph_of[rank]], grid) for rank in ranks}
+    neighbours = {rank: _neighbours(rank, peers[graph_of[rank]], grid) for rank in ranks}
 
     shapes: dict[int, list[Hashable]] = {
-        rank: [graph_of[rank], slow_ranks.get(rank, 1.0), *(span for _, span in links[rank])]
+        rank: [graph_of[rank], slow_ranks.get(rank, 1.0), *(span for _, span in neighbours[rank])]
         for rank in ranks
     }
     for instance in instances:
@@ -86,7 +86,7 @@ def place(
         for rank in instance.ranks:
             shapes[rank].append((instance.group, shape))
     folded = _numbered({rank: tuple(shapes[rank]) for rank in ranks})
-    folded = _refined(folded, [each for each in instances if each.group in talking], links)
+    folded = _refined(folded, [each for each in instances if each.group in talking], neighbours)
     colours = folded if fold else {rank: rank for rank in ranks}
 
     classes: dict[int, RankClass] = {}
@@ -94,8 +94,8 @@ def place(
         if colours[rank] not in classes:
             found = RankClass(rank, graph_of[rank], slow_ranks.get(rank, 1), folded[rank])
             classes[colours[rank]] = found
-            for peer, (other, span) in zip(peers[found.graph], links[rank], strict=True):
-                found.links[peer] = Link(other, colours[other], span)
+            for peer, (other, span) in zip(peers[found.graph], neighbours[rank], strict=True):
+                found.neighbours[peer] = Neighbour(other, colours[other], span)
     _attach_communicators(classes, instances, colours)
     return list(classes.values())
 
@@ -153,12 +153,12 @@ def _instances(
     for origin in dict.fromkeys(grid.origin(rank, group.axes) for rank in ranks):
         for subset in group.subsets or [range(len(offsets))]:
             members = [origin + offsets[position] for position in subset]
-            yield _Instance(group.name, common_span or span_of(members, grid.system_sizes), members)
+            yield _Instance(group.name, common_span or grid.network.span_of(members), members)
 
 
-def _links(rank: int, peers: list[Peer], grid: RankGrid) -> list[tuple[int, Span]]:
+def _neighbours(rank: int, peers: list[Peer], grid: RankGrid) -> list[tuple[int, Span]]:
     others = [grid.peer(rank, peer) for peer in peers]
-    return [(other, span_of({rank, other}, grid.system_sizes)) for other in others]
+    return [(other, grid.network.span_of({rank, other})) for other in others]
 
 
 def _numbered(signatures: Mapping[int, Hashable]) -> dict[int, int]:
@@ -167,11 +167,13 @@ def _numbered(signatures: Mapping[int, Hashable]) -> dict[int, int]:
 
 
 def _refined(
-    colours: dict[int, int], instances: list[_Instance], links: dict[int, list[tuple[int, Span]]]
+    colours: dict[int, int],
+    instances: list[_Instance],
+    neighbours: dict[int, list[tuple[int, Span]]],
 ) -> dict[int, int]:
     while True:
         signatures: dict[int, list[Hashable]] = {
-            rank: [colour, *(colours[other] for other, _ in links[rank])]
+            rank: [colour, *(colours[other] for other, _ in neighbours[rank])]
             for rank, colour in colours.items()
         }
         for instance in instances:

@@ -9,7 +9,7 @@ from msgspec import Struct
 from itercast_schemas.nodes import CollectiveKind, Gradient
 from itercast_simulator.engine.tasks import TaskGraph
 from itercast_simulator.network.span import Span
-from itercast_simulator.program.matching import Call
+from itercast_simulator.program.calls import Call
 from itercast_simulator.program.placement import Communicator, RankClass
 from itercast_simulator.program.template import Item
 

@@ -7,10 +7,11 @@ its mix into chunks are simulated, beside Themis, and the fastest wins.
 from collections.abc import Iterator
 
 from itercast_schemas.plan import Queue
-from itercast_simulator.network.stages import BOTH_HALVES, Schedule
+from itercast_simulator.network.collectives import BOTH_HALVES
+from itercast_simulator.network.routing import Routing
 from itercast_simulator.schedulers.baseline import baseline
-from itercast_simulator.schedulers.mix import best_mix
-from itercast_simulator.schedulers.request import MIN_CHUNK_BYTES, Request
+from itercast_simulator.schedulers.order_mix import best_mix
+from itercast_simulator.schedulers.request import MIN_CHUNK_BYTES, RoutingRequest
 from itercast_simulator.schedulers.themis import themis
 
 _Order = tuple[int, ...]
@@ -23,17 +24,17 @@ _ARRANGEMENTS = (
 _LARGEST_TO_SMALLEST = 16
 
 
-def balanced(request: Request) -> Schedule:
+def balanced(request: RoutingRequest) -> Routing:
     return request.fastest(balanced_candidates(request))
 
 
-def balanced_candidates(request: Request) -> Iterator[Schedule]:
+def balanced_candidates(request: RoutingRequest) -> Iterator[Routing]:
     yield baseline(request)
     if not (request.has_choice and request.size_bytes):
         return
     yield themis(request)
     rates = request.rates_bytes_per_s
-    # With few chunks the stages barely overlap, and their sum counts.
+    # With few chunks the hops barely overlap, and their sum counts.
     fastest_first = tuple(sorted(rates, key=rates.__getitem__, reverse=True))
     yield _arranged(request, {fastest_first: 1.0}, *_ARRANGEMENTS[0])
     if request.chunk_count > 1:
@@ -42,7 +43,7 @@ def balanced_candidates(request: Request) -> Iterator[Schedule]:
             yield _arranged(request, mix, growth, queue)
 
 
-def _mix(request: Request, rates: dict[int, float]) -> dict[_Order, float]:
+def _mix(request: RoutingRequest, rates: dict[int, float]) -> dict[_Order, float]:
     """Inputs are made unitless and rounded, so that equal problems are solved once and alike."""
     indices = list(rates)
     slowness = [round(max(rates.values()) / rates[index], 6) for index in indices]
@@ -56,7 +57,9 @@ def _mix(request: Request, rates: dict[int, float]) -> dict[_Order, float]:
     return {tuple(indices[place] for place in order): share for order, share in mix.items()}
 
 
-def _arranged(request: Request, mix: dict[_Order, float], growth: float, queue: Queue) -> Schedule:
+def _arranged(
+    request: RoutingRequest, mix: dict[_Order, float], growth: float, queue: Queue
+) -> Routing:
     """Every order runs from start to end, so that all dimensions are busy throughout."""
     least_bytes = min(MIN_CHUNK_BYTES, request.size_bytes) if request.chunks is None else 0
     by_share = sorted(mix, key=mix.__getitem__, reverse=True)[: request.chunk_count]
@@ -72,7 +75,7 @@ def _arranged(request: Request, mix: dict[_Order, float], growth: float, queue: 
             placed.append((middle, request.chunk(size_bytes, order)))
             done_bytes += size_bytes
     placed.sort(key=lambda pair: pair[0])
-    return Schedule(tuple(chunk for _, chunk in placed), queue)
+    return Routing(tuple(chunk for _, chunk in placed), queue)
 
 
 def _chunk_counts(

@@ -1,9 +1,9 @@
 """Every chunk goes from the innermost dimension to the outermost, and back."""
 
-from itercast_simulator.network.stages import Schedule
-from itercast_simulator.schedulers.request import Request
+from itercast_simulator.network.routing import Routing
+from itercast_simulator.schedulers.request import RoutingRequest
 
 
-def baseline(request: Request) -> Schedule:
+def baseline(request: RoutingRequest) -> Routing:
     count = request.chunk_count
-    return Schedule((request.chunk(request.size_bytes / count, request.span.dimensions),) * count)
+    return Routing((request.chunk(request.size_bytes / count, request.span.dimensions),) * count)

@@ -1,6 +1,6 @@
 """What NCCL runs: one flat ring, a double binary tree or in-switch reduction, whichever is fastest.
 
-Each is one stage that holds all its dimensions at once. The step counts and ratios follow NCCL's
+Each is one hop that holds all its dimensions at once. The step counts and ratios follow NCCL's
 own cost model, in `src/graph/tuning.cc`.
 """
 
@@ -10,16 +10,9 @@ from functools import partial
 from typing import NamedTuple
 
 from itercast_schemas.nodes import CollectiveKind
-from itercast_simulator.network.sharing import rate_bytes_per_s
-from itercast_simulator.network.stages import (
-    BOTH_HALVES,
-    REORDERABLE,
-    Chunk,
-    FlatAlgorithm,
-    Schedule,
-    Stage,
-)
-from itercast_simulator.schedulers.request import Request
+from itercast_simulator.network.collectives import BOTH_HALVES, REORDERABLE
+from itercast_simulator.network.routing import Chunk, FlatAlgorithm, Hop, Routing
+from itercast_simulator.schedulers.request import RoutingRequest
 from itercast_simulator.system.model import Dimension
 
 # Half of what the low-latency protocol sends is flags. Across nodes, NCCL expects about an eighth
@@ -38,9 +31,10 @@ class _Level(NamedTuple):
     size: int
     inner_ranks: int
     """They stripe the data over their ports into this dimension."""
-    hops: int
+    ring_steps: int
     rate_bytes_per_s: float
     """On the links that the group has."""
+    full_rate_bytes_per_s: float
     is_outermost: bool
 
 
@@ -55,26 +49,27 @@ class _Leg(NamedTuple):
 
 class _Candidate(NamedTuple):
     time_s: float
-    stage: Stage
+    hop: Hop
     algorithm: FlatAlgorithm
 
 
-def nccl(request: Request) -> Schedule:
+def nccl(request: RoutingRequest) -> Routing:
     count = request.chunks or 1
     size_bytes = request.size_bytes / count
     span = request.span
     if not span.dimensions or (request.kind is CollectiveKind.ALL_TO_ALL and not span.is_grid):
-        return Schedule((request.chunk(size_bytes, span.dimensions),) * count)
+        return Routing((request.chunk(size_bytes, span.dimensions),) * count)
     best = min(_candidates(request, size_bytes), key=lambda each: each.time_s)
-    return Schedule((Chunk(size_bytes, (best.stage,)),) * count, algorithm=best.algorithm)
+    return Routing((Chunk(size_bytes, (best.hop,)),) * count, algorithm=best.algorithm)
 
 
-def _candidates(request: Request, size_bytes: float) -> Iterator[_Candidate]:
+def _candidates(request: RoutingRequest, size_bytes: float) -> Iterator[_Candidate]:
     span, levels = request.span, []
     for index, rate in request.rates_bytes_per_s.items():
         crossing, is_outermost = span.crossing(index), index == span.dimensions[-1]
-        shape = (crossing.joined, crossing.ports, crossing.hops)
-        levels.append(_Level(index, request.dimensions[index], *shape, rate, is_outermost))
+        shape = (crossing.joined, crossing.ports, crossing.ring_steps)
+        rates = (rate, request.network.rate_bytes_per_s(index))
+        levels.append(_Level(index, request.dimensions[index], *shape, *rates, is_outermost))
     candidate = partial(_candidate, size_bytes, levels)
     if request.kind is CollectiveKind.ALL_TO_ALL:
         yield candidate(FlatAlgorithm.DIRECT, _all_to_all(request, levels))
@@ -99,10 +94,10 @@ def _ring(kind: CollectiveKind, ranks: int, level: _Level) -> _Leg:
     """A ring goes no faster for leaving its node, though one rank in each then sends elsewhere."""
     laps = 2 if kind in BOTH_HALVES else 1
     if kind not in REORDERABLE:
-        return _Leg(1.0, 1.0, level.hops)
+        return _Leg(1.0, 1.0, level.ring_steps)
     share = laps * (ranks - 1) / ranks
     paced_share = share + level.dimension.copy_out / ranks
-    return _Leg(_own_part(share, level), paced_share, laps * level.hops)
+    return _Leg(_own_part(share, level), paced_share, laps * level.ring_steps)
 
 
 def _tree(level: _Level, has_nodes: bool) -> _Leg:
@@ -125,13 +120,11 @@ def _in_switch(level: _Level) -> _Leg:
     return _Leg(share, share / level.dimension.in_switch_efficiency, steps)
 
 
-def _all_to_all(request: Request, levels: list[_Level]) -> list[_Leg]:
+def _all_to_all(request: RoutingRequest, levels: list[_Level]) -> list[_Leg]:
     """Blocks move to the right rail inside a node and then leave it, all at the same time."""
     legs = []
-    for level, stage in zip(
-        levels, request.chunk(1.0, request.span.dimensions).stages, strict=True
-    ):
-        share = stage.loads[0][1] * level.inner_ranks
+    for level, hop in zip(levels, request.chunk(1.0, request.span.dimensions).hops, strict=True):
+        share = hop.loads[0][1] * level.inner_ranks
         legs.append(_Leg(share, share + level.dimension.copy_out / level.size, 1))
     return legs
 
@@ -158,11 +151,11 @@ def _candidate(
             slowdown = _FLAG_SLOWDOWN if level.is_outermost else _FLAG_SLOWDOWN_ACROSS_NODES
         loads.append((level.index_in_system, leg.sent_share * stripe_bytes))
         latency_s += leg.steps * step_s
-        wire_s = max(wire_s, leg.sent_share * stripe_bytes / rate_bytes_per_s(dimension, 1))
+        wire_s = max(wire_s, leg.sent_share * stripe_bytes / level.full_rate_bytes_per_s)
         stripe_s = stripe_bytes / level.rate_bytes_per_s
         sending_s = max(sending_s, leg.paced_share * stripe_s * slowdown)
     if fills:
         # A tree is a pipeline. In its best number of slices it takes (√latency + √sending)².
         latency_s += 2 * math.sqrt(latency_s * sending_s)
-    stage = Stage(size_bytes, tuple(loads), latency_s, sending_s / wire_s if wire_s else 1.0)
-    return _Candidate(sending_s + latency_s, stage, algorithm)
+    hop = Hop(size_bytes, tuple(loads), latency_s, sending_s / wire_s if wire_s else 1.0)
+    return _Candidate(sending_s + latency_s, hop, algorithm)

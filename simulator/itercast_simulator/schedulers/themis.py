@@ -3,28 +3,28 @@
 from functools import cache, cmp_to_key
 
 from itercast_schemas.plan import Queue
-from itercast_simulator.network.stages import Schedule
+from itercast_schemas.tolerance import is_less
+from itercast_simulator.network.routing import Routing
 from itercast_simulator.schedulers.baseline import baseline
-from itercast_simulator.schedulers.request import Request
-from itercast_simulator.tolerance import is_less
+from itercast_simulator.schedulers.request import RoutingRequest
 
 # Loads count as even while they differ by less than this part of a chunk takes to send.
 _THRESHOLD_SHARE = 1 / 16
 
 
-def themis(request: Request) -> Schedule:
+def themis(request: RoutingRequest) -> Routing:
     return themis_fifo(request)._replace(queue=Queue.SMALLEST_FIRST)
 
 
-def themis_fifo(request: Request) -> Schedule:
+def themis_fifo(request: RoutingRequest) -> Routing:
     if not request.has_choice:
         return baseline(request)
     chunk_bytes = request.size_bytes / request.chunk_count
     chunk_in = cache(lambda order: request.chunk(chunk_bytes, order))
-    return Schedule(tuple(chunk_in(order) for order in chunk_orders(request)))
+    return Routing(tuple(chunk_in(order) for order in chunk_orders(request)))
 
 
-def chunk_orders(request: Request) -> list[tuple[int, ...]]:
+def chunk_orders(request: RoutingRequest) -> list[tuple[int, ...]]:
     natural, sizes = request.span.dimensions, request.span.sizes
     # Every term is proportional to the chunk's size, so loads are kept per byte of a chunk.
     sending_s = {

@@ -3,9 +3,9 @@
 import pytest
 
 import itercast
-from made_up import dimension, system
-from made_up_files import astra_workload
+from sample_files import astra_workload
 from shared_data import shared_file
+from small_traces import dimension, system
 
 # In a pair, 4 MB take 4 ms on the inner dimension and 8 ms on the outer.
 GRID = system(dimension(2), dimension(2, 0.5))

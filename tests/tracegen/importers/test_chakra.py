@@ -9,9 +9,9 @@ import itercast
 from itercast import ConfigError, TraceError
 from itercast_schemas.nodes import Collective, Compute, Receive, Send
 from itercast_tracegen.importers.chakra.groups import read_groups
-from made_up import dimension, system
-from made_up_files import ALL_GATHER, ALL_REDUCE, chakra_file, chakra_node, chakra_step
+from sample_files import ALL_GATHER, ALL_REDUCE, chakra_file, chakra_node, chakra_step
 from shared_data import shared_file
+from small_traces import dimension, system
 
 
 @pytest.fixture
@@ -161,8 +161,8 @@ def test_incomplete_and_mixed_folders(saved):
 def test_limits_hold_for_gzip_before_any_node_is_kept(saved, monkeypatch):
     path = saved(chakra_step()) / "run.0.et"
     path.write_bytes(gzip.compress(path.read_bytes()))
-    monkeypatch.setattr("itercast_tracegen.importers.chakra.streams.MAX_NODES", 2)
-    monkeypatch.setattr("itercast_tracegen.importers.chakra.reading.read_rank_file", None)
+    monkeypatch.setattr("itercast_tracegen.importers.chakra.record_stream.MAX_NODES", 2)
+    monkeypatch.setattr("itercast_tracegen.importers.chakra.reader.read_rank_file", None)
     with pytest.raises(TraceError, match="limit of 2 nodes"):
         itercast.load(path)
 

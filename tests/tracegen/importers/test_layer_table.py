@@ -3,7 +3,7 @@ import random
 import pytest
 
 import itercast
-from made_up import dimension, system
+from small_traces import dimension, system
 
 TABLE = """\
 name,forward_ms,backward_ms,gradient_bytes

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import itercast
-from made_up import dimension, system
-from made_up_files import profiler_trace
+from sample_files import profiler_trace
 from shared_data import shared_file
+from small_traces import dimension, system
 
 PAIR = system(dimension(2))
 

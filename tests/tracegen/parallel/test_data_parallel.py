@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import itercast
-from made_up import at_peaks, dimension, system
 from random_cases import random_policy, random_system
+from small_traces import at_peaks, dimension, system
 
 ROWS = [(1, 2, 8, 4, 0)] * 3
 WEIGHTS_MB = 24

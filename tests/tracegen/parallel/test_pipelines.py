@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import itercast
 from itercast_schemas.nodes import MATRIX_KINDS, Collective, Compute, Phase, Receive, Send
 from itercast_tracegen.parallel.cuts import partition
-from made_up import dimension, system
+from small_traces import dimension, system
 from tracegen.onnx.graphs import parse
 from tracegen.pytorch.helpers import Model
 

@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensorMode
 import itercast
 from itercast_schemas.nodes import Phase
 from itercast_tracegen.pytorch import autocast, internals
-from itercast_tracegen.pytorch.isolation import isolated
+from itercast_tracegen.pytorch.process_state import isolated
 from tracegen.pytorch.helpers import Model, gradients, kernels, trace
 
 X = torch.ones(2, 4)

@@ -13,7 +13,7 @@ from itercast_schemas.etz import read_etz
 from itercast_schemas.nodes import MATRIX_KINDS, Phase
 from itercast_simulator.compute.peaks import matrix_peak
 from itercast_tracegen.pytorch.precision import keeping_precision
-from made_up import at_peaks, dimension, system
+from small_traces import at_peaks, dimension, system
 from tracegen.pytorch.helpers import Model, kernels
 
 SMALL_GPT = {"config": {"hidden": 8, "layers": 1, "heads": 1, "vocab": 8}, "dtype": "fp32"}

@@ -11,8 +11,8 @@ from onnx import helper, numpy_helper
 
 from itercast_schemas.nodes import Shape, TensorRole
 from itercast_tracegen.onnx import matrix_rules
-from itercast_tracegen.onnx.inference import evaluate
-from itercast_tracegen.onnx.loading import read_tensor
+from itercast_tracegen.onnx.model_file import read_tensor
+from itercast_tracegen.onnx.operator_results import evaluate
 from itercast_tracegen.onnx.program import Op, Value
 from itercast_tracegen.onnx.rules import RESHAPES
 

@@ -9,7 +9,7 @@ from onnx import TensorProto
 from itercast_schemas.nodes import Cost, OperatorKind
 from itercast_tracegen import costs
 from itercast_tracegen.onnx import matrix_rules
-from itercast_tracegen.onnx.plans import BackwardStep, Kernel, Plan, Rule, streaming
+from itercast_tracegen.onnx.kernels import BackwardStep, Kernel, Plan, Rule, streaming
 from itercast_tracegen.onnx.program import Op, Value, present
 
 _ELEMENTWISE, _REDUCTION = OperatorKind.ELEMENTWISE, OperatorKind.REDUCTION

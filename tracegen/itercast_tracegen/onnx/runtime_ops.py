@@ -10,7 +10,7 @@ from onnx import NodeProto, TensorProto, defs
 
 from itercast_schemas.errors import ExportError
 from itercast_schemas.nodes import Shape
-from itercast_tracegen.onnx.inference import attributes_of, infer_results
+from itercast_tracegen.onnx.operator_results import attributes_of, infer_results
 from itercast_tracegen.onnx.program import Value, present
 from itercast_tracegen.onnx.scope import Call
 

@@ -14,11 +14,11 @@ from onnx import numpy_helper
 
 from itercast_schemas.errors import ExportError, ItercastError
 from itercast_schemas.nodes import TensorRole
-from itercast_tracegen.onnx import control_flow, inference, runtime_ops, sequences
+from itercast_tracegen.onnx import control_flow, operator_results, runtime_ops, sequences
 from itercast_tracegen.onnx.einsum import in_pairs
 from itercast_tracegen.onnx.inputs import declared_shape, dim_flags
 from itercast_tracegen.onnx.layers import layer_of
-from itercast_tracegen.onnx.loading import external_file, read_tensor
+from itercast_tracegen.onnx.model_file import external_file, read_tensor
 from itercast_tracegen.onnx.program import Binding, Op, Value, present
 from itercast_tracegen.onnx.quantization import is_quantized, refusal
 from itercast_tracegen.onnx.rules import FAKE_QUANTIZE
@@ -111,7 +111,7 @@ class ShapePass:
         own = replace(scope, site=(*scope.site, position), layer=layer_of(node) or scope.layer)
         inputs = [scope.look_up(name) for name in node.input]
         try:
-            call = Call(node, inputs, inference.attributes_of(node), own, self)
+            call = Call(node, inputs, operator_results.attributes_of(node), own, self)
             outputs = self._lowering(node)(call)
             if any(node.output[len(outputs) :]):
                 raise ExportError(f"only its first {len(outputs)} output(s) are supported.")
@@ -166,7 +166,7 @@ class ShapePass:
         if (key := (*scope.site, name)) not in self._stored:
             value = Value(name, tuple(tensor.dims), tensor.data_type, TensorRole.BUFFER)
             value.stored = tensor
-            most = _MAX_KNOWN_FLOATS if value.is_float else inference.MAX_KNOWN_ELEMENTS
+            most = _MAX_KNOWN_FLOATS if value.is_float else operator_results.MAX_KNOWN_ELEMENTS
             if value.elements <= most:
                 value.data = read_tensor(tensor, self._folder)
                 if value.data is None:
@@ -177,8 +177,8 @@ class ShapePass:
     def _ordinary(self, call: Call) -> list[Value | None]:
         node, inputs = call.node, call.tensors()
         results: dict[str, Value] = {}
-        if schema := inference.find_schema(node, call.scope.opsets):
-            results = inference.infer_results(schema, node, inputs, call.scope.opsets)
+        if schema := operator_results.find_schema(node, call.scope.opsets):
+            results = operator_results.infer_results(schema, node, inputs, call.scope.opsets)
         elif is_quantized(node.op_type):
             raise NodeError(refusal([node.op_type]))
         outputs = [
@@ -222,7 +222,7 @@ class ShapePass:
 
 def _definition(call: Call) -> onnx.FunctionProto:
     """The function by which ONNX defines a standard operator, for this node's attributes."""
-    if (schema := inference.find_schema(call.node, call.scope.opsets)) is None:
+    if (schema := operator_results.find_schema(call.node, call.scope.opsets)) is None:
         raise ExportError("the operator is unknown. Upgrade onnx.")
     types = [
         onnx.helper.make_tensor_type_proto(value.elem_type, value.shape).SerializeToString()

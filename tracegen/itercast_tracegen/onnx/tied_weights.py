@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from itercast_tracegen.onnx.layers import is_anonymous
-from itercast_tracegen.onnx.loading import read_ends, read_tensor
+from itercast_tracegen.onnx.model_file import read_ends, read_tensor
 from itercast_tracegen.onnx.program import Value, some_names
-from itercast_tracegen.onnx.uses import Use
+from itercast_tracegen.onnx.weight_slots import Use
 
 
 class Ties:

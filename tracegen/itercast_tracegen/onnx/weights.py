@@ -11,15 +11,15 @@ import onnx
 
 from itercast_schemas.errors import ConfigError
 from itercast_schemas.nodes import TensorRole
-from itercast_tracegen.onnx.evidence import Evidence, is_named_like_a_weight
+from itercast_tracegen.onnx.derived_weights import Folded, restore_folded, restore_merged
 from itercast_tracegen.onnx.gradient_paths import reached_from
 from itercast_tracegen.onnx.layers import is_anonymous
-from itercast_tracegen.onnx.loading import read_tensor
+from itercast_tracegen.onnx.model_file import read_tensor
 from itercast_tracegen.onnx.program import Op, Value, consumers_of, some_names
 from itercast_tracegen.onnx.rules import FAKE_QUANTIZE, RESHAPES
-from itercast_tracegen.onnx.stand_ins import Folded, restore_folded, restore_merged
 from itercast_tracegen.onnx.tied_weights import Ties
-from itercast_tracegen.onnx.uses import Use
+from itercast_tracegen.onnx.weight_evidence import Evidence, is_named_like_a_weight
+from itercast_tracegen.onnx.weight_slots import Use
 
 _SIGNATURE_KEY = "pkg.torch.export.ExportedProgram.graph_signature"
 _SIGNATURE_LINE = re.compile(r"^\S+: (\w+) target='([^']*)'", re.MULTILINE)

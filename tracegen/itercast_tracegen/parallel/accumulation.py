@@ -11,7 +11,7 @@ from itercast_tracegen.parallel.passes import parameter_of
 def accumulate_gradients(draft: Draft) -> None:
     updates = draft.update_of()
     totals: dict[int, int] = {}
-    for chunk, nodes in enumerate(draft.backward):
+    for own_part, nodes in enumerate(draft.backward):
         edited: list[Node] = []
         for node in nodes:
             parameter = parameter_of(node)
@@ -27,7 +27,7 @@ def accumulate_gradients(draft: Draft) -> None:
                 node = replace(node, deps=(addition.id,), reads=addition.writes)
                 edited.append(addition)
             edited.append(node)
-        draft.backward[chunk] = edited
+        draft.backward[own_part] = edited
     draft.redirect_updates(totals)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from itercast_schemas.nodes import Collective, Compute, Node, Tensor, TensorRole
-from itercast_schemas.schedules import backward_segment, forward_segment, optimizer_segment
+from itercast_schemas.pipeline_schedules import backward_segment, forward_segment, optimizer_segment
 from itercast_schemas.trace import Graph, Lane
 from itercast_tracegen.parallel.passes import TRANSIENT_ROLES, parameter_of
 
@@ -16,9 +16,9 @@ from itercast_tracegen.parallel.passes import TRANSIENT_ROLES, parameter_of
 class Draft:
     """`finish` chains each segment's compute and derives lifetimes, so an edit need not."""
 
-    def __init__(self, chunks: int, lanes: tuple[Lane, ...]) -> None:
-        self.forward: list[list[Node]] = [[] for _ in range(chunks)]
-        self.backward: list[list[Node]] = [[] for _ in range(chunks)]
+    def __init__(self, own_parts: int, lanes: tuple[Lane, ...]) -> None:
+        self.forward: list[list[Node]] = [[] for _ in range(own_parts)]
+        self.backward: list[list[Node]] = [[] for _ in range(own_parts)]
         self.updates: list[Node] = []
         self.tensors: list[Tensor] = []
         self._lanes = lanes
@@ -81,10 +81,13 @@ class Draft:
             waited.append(node.id)
 
     def _chained_nodes(self) -> Iterator[Node]:
-        chunks = range(len(self.forward))
-        segments = [(forward_segment(chunk), self.forward[chunk]) for chunk in chunks]
-        segments += [(backward_segment(chunk), self.backward[chunk]) for chunk in reversed(chunks)]
-        for segment, nodes in [*segments, (optimizer_segment(len(chunks)), self.updates)]:
+        own_parts = range(len(self.forward))
+        segments = [(forward_segment(own_part), self.forward[own_part]) for own_part in own_parts]
+        segments += [
+            (backward_segment(own_part), self.backward[own_part])
+            for own_part in reversed(own_parts)
+        ]
+        for segment, nodes in [*segments, (optimizer_segment(len(own_parts)), self.updates)]:
             last_on_lane: dict[int, tuple[int]] = {}
             for node in nodes:
                 deps = (*node.deps, *self._extra_deps.get(node.id, ()))

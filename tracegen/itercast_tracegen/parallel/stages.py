@@ -17,8 +17,8 @@ from itercast_schemas.nodes import (
     Send,
     TensorRole,
 )
-from itercast_tracegen.parallel.division import Division
 from itercast_tracegen.parallel.draft import Draft
+from itercast_tracegen.parallel.parts import Division
 from itercast_tracegen.parallel.passes import parameter_of
 
 
@@ -31,8 +31,8 @@ class Stage(NamedTuple):
 def build_stage(division: Division, stage: int, senders: int = 1) -> Stage:
     """So many tensor-parallel `senders` share each message, which the receivers then gather."""
     builder = _StageBuilder(division, stage, senders)
-    for chunk, part in enumerate(range(stage, division.parts, division.stages)):
-        builder.add_part(chunk, part)
+    for own_part, part in enumerate(range(stage, division.parts, division.stages)):
+        builder.add_part(own_part, part)
     return builder.finish()
 
 
@@ -51,7 +51,7 @@ class _StageBuilder:
         for tensor in self._held:
             self._tensor(tensor)
 
-    def add_part(self, chunk: int, part: int) -> None:
+    def add_part(self, own_part: int, part: int) -> None:
         division = self._division
         forward, backward = division.forward[part], division.backward[part]
         self._part = part
@@ -62,8 +62,8 @@ class _StageBuilder:
         ]
         # What is missing here is another stage's share of a tied weight's gradient.
         present = {tensor for node in forward + backward for tensor in node.writes}.union(*arriving)
-        self._draft.forward[chunk] = self._segment(forward, present, Phase.FORWARD)
-        self._draft.backward[chunk] = self._segment(backward, present, Phase.BACKWARD)
+        self._draft.forward[own_part] = self._segment(forward, present, Phase.FORWARD)
+        self._draft.backward[own_part] = self._segment(backward, present, Phase.BACKWARD)
 
     def finish(self) -> Stage:
         for node in self._division.updates[self._stage]:

@@ -6,28 +6,28 @@ from itercast_schemas.errors import ConfigError
 from itercast_schemas.layout import DATA_PARALLEL, Group
 from itercast_schemas.limits import MAX_MICRO_BATCHES
 from itercast_schemas.nodes import Collective, Compute
-from itercast_schemas.schedules import scheduled_for, with_schedules
+from itercast_schemas.pipeline_schedules import scheduled_for, with_schedules
 from itercast_schemas.trace import Batching, Graph, Provenance, Trace
 from itercast_tracegen.importers.layer_table import unsized_rows
 from itercast_tracegen.parallel.accumulation import accumulate_gradients
-from itercast_tracegen.parallel.arranging import arranged, shardings
+from itercast_tracegen.parallel.axes import arranged, shardings
 from itercast_tracegen.parallel.cuts import balanced_cuts, named_cuts
-from itercast_tracegen.parallel.division import Division
+from itercast_tracegen.parallel.options import DEFAULT_PLACEMENT, ParallelOptions
+from itercast_tracegen.parallel.parts import Division
 from itercast_tracegen.parallel.passes import Passes
-from itercast_tracegen.parallel.plan import DEFAULT_PLACEMENT, ParallelPlan
 from itercast_tracegen.parallel.stages import build_stage
-from itercast_tracegen.parallel.ties import reduce_tied
+from itercast_tracegen.parallel.tied_weights import reduce_tied
 from itercast_tracegen.parallel.zero import shard
 
 
-def parallelize(trace: Trace, plan: ParallelPlan) -> Trace:
+def parallelize(trace: Trace, plan: ParallelOptions) -> Trace:
     """Tensor and expert parallelism are in `trace` already: they are recorded, and not derived."""
-    if plan == ParallelPlan():
+    if plan == ParallelOptions():
         return trace
     options = trace.provenance.options | plan.as_options()
     trace = replace(trace, provenance=replace(trace.provenance, options=options))
     if any(axis.name not in DEFAULT_PLACEMENT for axis in trace.layout.axes):
-        if plan != ParallelPlan(world_size=plan.world_size):
+        if plan != ParallelOptions(world_size=plan.world_size):
             raise ConfigError(
                 "this model parallelizes itself, and is traced as it stands. Leave out every "
                 "option of the parallel layout but --world-size."
@@ -59,14 +59,14 @@ def parallelize(trace: Trace, plan: ParallelPlan) -> Trace:
         warnings=(*trace.warnings, *_warnings(graphs, plan)),
     )
     if plan.global_batch is None:
-        return with_schedules(trace, plan.schedule, plan.chunks, plan.micro_batches or 1)
+        return with_schedules(trace, plan.schedule, plan.parts_per_stage, plan.micro_batches or 1)
     trace = replace(trace, batching=_batching(trace, plan, plan.global_batch))
     return scheduled_for(trace, layout.fixed_ranks)
 
 
-def _divide(graph: Graph, plan: ParallelPlan, provenance: Provenance) -> Division:
+def _divide(graph: Graph, plan: ParallelOptions, provenance: Provenance) -> Division:
     passes = Passes(graph)
-    parts = plan.stages * plan.chunks
+    parts = plan.stages * plan.parts_per_stage
     if parts == 1:
         return Division(passes, [], 1)
     cuts = named_cuts(passes, plan.split) if plan.split else balanced_cuts(passes, parts)
@@ -81,7 +81,7 @@ def _divide(graph: Graph, plan: ParallelPlan, provenance: Provenance) -> Divisio
     return Division(passes, cuts, plan.stages)
 
 
-def _batching(trace: Trace, plan: ParallelPlan, global_batch: int) -> Batching:
+def _batching(trace: Trace, plan: ParallelOptions, global_batch: int) -> Batching:
     samples = trace.provenance.samples
     if not samples:
         raise ConfigError(
@@ -92,16 +92,18 @@ def _batching(trace: Trace, plan: ParallelPlan, global_batch: int) -> Batching:
     if rest or not count:
         raise ConfigError(f"--global-batch {global_batch} is no multiple of the batch, {samples}.")
     replicas = trace.layout.replicas_at(trace.layout.fixed_ranks) or 1
-    if count * plan.chunks > MAX_MICRO_BATCHES * replicas:
+    if count * plan.parts_per_stage > MAX_MICRO_BATCHES * replicas:
         raise ConfigError(
             f"--global-batch {global_batch} could give one rank more than {MAX_MICRO_BATCHES:,} "
             "micro-batches. Raise --batch, or fix the number of ranks with --world-size."
         )
     plan.check_steps(count // replicas)
-    return Batching(micro_batches=count, pipeline=plan.schedule, chunks=plan.chunks)
+    return Batching(
+        micro_batches=count, pipeline=plan.schedule, parts_per_stage=plan.parts_per_stage
+    )
 
 
-def _warnings(graphs: list[Graph], plan: ParallelPlan) -> list[str]:
+def _warnings(graphs: list[Graph], plan: ParallelOptions) -> list[str]:
     nodes = [node for graph in graphs for node in graph.nodes]
     found = []
     if plan.zero and any(

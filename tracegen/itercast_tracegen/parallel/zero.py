@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from itercast_schemas.nodes import Collective, CollectiveKind, Compute, Node, Phase, TensorRole
 from itercast_tracegen.parallel.draft import Draft
-from itercast_tracegen.parallel.gathering import gather_before_use, weight_gather
 from itercast_tracegen.parallel.passes import parameter_of
 from itercast_tracegen.parallel.units import unit_name
+from itercast_tracegen.parallel.weight_gathers import gather_before_use, weight_gather
 
 
 class Sharding(NamedTuple):
@@ -30,8 +30,8 @@ def shard(draft: Draft, level: int, groups: Mapping[str, Sharding], default: Sha
         if node.group in groups and node.kind is CollectiveKind.ALL_REDUCE
     }
     shard_of: dict[int, int] = {}
-    for chunk, nodes in enumerate(draft.backward):
-        draft.backward[chunk] = _scatter_gradients(draft, nodes, level, sharded, shard_of)
+    for own_part, nodes in enumerate(draft.backward):
+        draft.backward[own_part] = _scatter_gradients(draft, nodes, level, sharded, shard_of)
     draft.redirect_updates(shard_of)
     group_of = {parameter: sharding.shards for parameter, sharding in sharded.items()}
     _shard_updates(draft, group_of)

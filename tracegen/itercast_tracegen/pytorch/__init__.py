@@ -2,6 +2,6 @@
 
 from itercast_tracegen.pytorch.export import trace_factory, trace_module, trace_shards
 from itercast_tracegen.pytorch.hugging_face import trace_hugging_face
-from itercast_tracegen.pytorch.loading import load_factory
+from itercast_tracegen.pytorch.import_path import load_factory
 
 __all__ = ["load_factory", "trace_factory", "trace_hugging_face", "trace_module", "trace_shards"]

@@ -12,8 +12,8 @@ from torch import Tensor
 from itercast_tracegen.options import ExportOptions
 from itercast_tracegen.pytorch import internals
 from itercast_tracegen.pytorch.internals import Op
-from itercast_tracegen.pytorch.isolation import patched
 from itercast_tracegen.pytorch.operators import Call, facts_of, names
+from itercast_tracegen.pytorch.process_state import patched
 
 IN_16_BITS = names("""
     _convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d

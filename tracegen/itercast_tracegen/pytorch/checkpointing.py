@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from itercast_schemas.errors import ConfigError
-from itercast_tracegen.pytorch.isolation import patched
+from itercast_tracegen.pytorch.process_state import patched
 
 _LISTS = (nn.ModuleList, nn.Sequential)
 

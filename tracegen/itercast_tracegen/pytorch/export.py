@@ -12,11 +12,11 @@ from torch import nn
 from itercast_schemas.errors import ConfigError, ExportError
 from itercast_schemas.trace import Trace
 from itercast_tracegen.options import ExportOptions, Progress
-from itercast_tracegen.pytorch.borrowing import without_wrappers
-from itercast_tracegen.pytorch.building import build
+from itercast_tracegen.pytorch.borrowed_module import without_wrappers
 from itercast_tracegen.pytorch.capture import Capture, capture
-from itercast_tracegen.pytorch.isolation import isolated
-from itercast_tracegen.pytorch.loading import LoadedFunction, imports_of, load_factory
+from itercast_tracegen.pytorch.factory_call import build
+from itercast_tracegen.pytorch.import_path import LoadedFunction, imports_of, load_factory
+from itercast_tracegen.pytorch.process_state import isolated
 from itercast_tracegen.pytorch.step import Rank
 from itercast_tracegen.pytorch.world_queries import world_queries
 
@@ -97,7 +97,7 @@ def trace_shards(
     The default process group has tp x ep ranks, with tp innermost. See `trace_sharded`.
     """
     options.refuse_all_but("a model with a plan of its own", *MODULE_OPTIONS, *SHARDING_OPTIONS)
-    from itercast_tracegen.pytorch.distributed.sharded import trace_sharded
+    from itercast_tracegen.pytorch.distributed.tensor_parallel import trace_sharded
 
     with isolated():
         record = partial(capture, partial(build, factory), options, name, progress)
@@ -116,11 +116,13 @@ def _trace_users_model(
         return _trace_with_plan(record, options)
     if world_size is None:
         return _trace_unsized(record)
-    from itercast_tracegen.pytorch.distributed import as_written
+    from itercast_tracegen.pytorch.distributed import own_parallelism
 
     estimate = partial(record, asked=dataclasses.replace(options, measure=None))
-    trace = as_written.trace_as_written(estimate, world_size, progress)
-    return as_written.measure_as_written(trace, record, world_size) if options.measure else trace
+    trace = own_parallelism.trace_as_written(estimate, world_size, progress)
+    return (
+        own_parallelism.measure_as_written(trace, record, world_size) if options.measure else trace
+    )
 
 
 def _trace_unsized(record: Callable[..., Capture]) -> Trace:
@@ -129,9 +131,9 @@ def _trace_unsized(record: Callable[..., Capture]) -> Trace:
     if not queries.were_made:
         return alone.data_parallel()
     if not dist.is_initialized():
-        from itercast_tracegen.pytorch.distributed import as_written
+        from itercast_tracegen.pytorch.distributed import own_parallelism
 
-        return as_written.trace_unsized(alone, record)
+        return own_parallelism.trace_unsized(alone, record)
     warnings = (*alone.warnings, _ALONE) if dist.get_world_size() == 1 else alone.warnings
     return dataclasses.replace(alone, warnings=warnings).data_parallel()
 
@@ -152,8 +154,8 @@ def _trace_with_plan(record: Callable[..., Capture], options: ExportOptions) -> 
             "--sequence-parallel cannot be applied to a --tp-plan. Write it into the plan, with "
             "torch's SequenceParallel and the layouts of the layers around it."
         )
-    from itercast_tracegen.pytorch.distributed.plans import sharder_of
-    from itercast_tracegen.pytorch.distributed.sharded import trace_sharded
+    from itercast_tracegen.pytorch.distributed.tensor_parallel import trace_sharded
+    from itercast_tracegen.pytorch.distributed.tp_styles import sharder_of
 
     shard = sharder_of(options.tp_plan)
     try:

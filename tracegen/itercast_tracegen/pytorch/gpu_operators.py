@@ -18,7 +18,7 @@ from itercast_tracegen.pytorch.internals import Op
 from itercast_tracegen.pytorch.recorder import Recorder
 from itercast_tracegen.pytorch.recurrent import RECURRENT, run_recurrent
 from itercast_tracegen.pytorch.tensors import Form, dtype_name, total_bytes
-from itercast_tracegen.pytorch.weightless import sparse_rows
+from itercast_tracegen.pytorch.weightless_mode import sparse_rows
 
 _DROPOUT = torch.ops.aten.dropout.default
 RMS_NORM = torch.ops.aten.rms_norm.default

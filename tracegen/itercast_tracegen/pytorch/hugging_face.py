@@ -18,13 +18,13 @@ from itercast_tracegen.pytorch.export import (
     trace_factory,
     trace_shards,
 )
-from itercast_tracegen.pytorch.failures import user_code
 from itercast_tracegen.pytorch.hub_errors import explaining_hub_errors
 from itercast_tracegen.pytorch.hugging_face_inputs import InputPlan, configs_within
-from itercast_tracegen.pytorch.isolation import isolated
 from itercast_tracegen.pytorch.losses import NO_OWN_LOSS
+from itercast_tracegen.pytorch.process_state import isolated
 from itercast_tracegen.pytorch.provenance import option_text
 from itercast_tracegen.pytorch.tensors import TORCH_DTYPES
+from itercast_tracegen.pytorch.user_errors import user_code
 
 
 def trace_hugging_face(
@@ -69,7 +69,7 @@ def trace_hugging_face(
         options, batch=None, seq_len=None, config={}, trust_remote_code=False
     )
     if options.is_sharded:
-        from itercast_tracegen.pytorch.distributed.hugging_face_plans import own_plan
+        from itercast_tracegen.pytorch.distributed.hugging_face_styles import own_plan
 
         shard = own_plan(config, options)
         trace = trace_shards(factory, rest, name=name, shard=shard, progress=progress)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from itercast_schemas.errors import ConfigError, ExportError
 from itercast_tracegen.options import ExportOptions
-from itercast_tracegen.pytorch.made_up import random_floats
+from itercast_tracegen.pytorch.synthetic_inputs import random_floats
 
 _DEFAULT_TOKENS = 512
 _DEFAULT_TARGET_TOKENS = 128

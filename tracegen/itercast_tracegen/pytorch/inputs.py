@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from itercast_schemas.errors import ConfigError, ExportError, unknown_name
 from itercast_tracegen.options import ExportOptions, InputSpec
-from itercast_tracegen.pytorch.made_up import random_floats, random_indices
+from itercast_tracegen.pytorch.synthetic_inputs import random_floats, random_indices
 from itercast_tracegen.pytorch.tensors import TORCH_DTYPES, dtype_name, map_tensors, named_tensors
 
 

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from itercast_schemas.errors import ConfigError, ExportError, unknown_name
-from itercast_tracegen.pytorch.failures import some_of
-from itercast_tracegen.pytorch.loading import LoadedFunction, load_factory
+from itercast_tracegen.pytorch.import_path import LoadedFunction, load_factory
 from itercast_tracegen.pytorch.tensors import named_tensors
+from itercast_tracegen.pytorch.user_errors import some_of
 
 Loss: TypeAlias = Callable[[Any, Any, list[str]], Any]
 """Takes the model's output, its inputs, and the warnings to add to."""

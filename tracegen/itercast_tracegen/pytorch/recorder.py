@@ -11,17 +11,17 @@ from itercast_schemas.errors import ExportError
 from itercast_schemas.nodes import Cost, Phase, TensorRole
 from itercast_tracegen.options import Progress
 from itercast_tracegen.pytorch import internals
-from itercast_tracegen.pytorch.attribution import Attribution
 from itercast_tracegen.pytorch.clocks import Elapsed, timed
 from itercast_tracegen.pytorch.cost_rules import cost_of
 from itercast_tracegen.pytorch.events import Allocation, Freed, GradientReady, Kernel, Recording
 from itercast_tracegen.pytorch.internals import Op
-from itercast_tracegen.pytorch.made_up import Influence
 from itercast_tracegen.pytorch.memory import Budget
+from itercast_tracegen.pytorch.module_tracker import Attribution
 from itercast_tracegen.pytorch.operators import Call
 from itercast_tracegen.pytorch.storages import Storages
+from itercast_tracegen.pytorch.synthetic_inputs import Influence
 from itercast_tracegen.pytorch.tensors import dtype_name, is_sparse, operands, sparse_index_bytes
-from itercast_tracegen.pytorch.weightless import Weightless
+from itercast_tracegen.pytorch.weightless_mode import Weightless
 
 _KERNELS_PER_PROGRESS_REPORT = 500
 _COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from itercast_tracegen.pytorch.isolation import patched
+from itercast_tracegen.pytorch.process_state import patched
 
 _FALLBACK = re.compile(r"`(\w+)` is falling back to its reference|(fast path) is not available")
 

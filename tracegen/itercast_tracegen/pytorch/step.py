@@ -10,28 +10,28 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.backends import mha
 
-from itercast_schemas.collector import collector_paused
 from itercast_schemas.errors import ConfigError, ExportError
+from itercast_schemas.garbage_collector import collector_paused
 from itercast_schemas.nodes import TensorRole
 from itercast_tracegen.options import ExportOptions, Progress
 from itercast_tracegen.pytorch import gpu_operators, internals
 from itercast_tracegen.pytorch.attention import Attention
-from itercast_tracegen.pytorch.attribution import Attribution
 from itercast_tracegen.pytorch.autocast import cuda_autocast_on_cpu
-from itercast_tracegen.pytorch.borrowing import StandIns, borrowed, freeze
+from itercast_tracegen.pytorch.borrowed_module import StandIns, borrowed, freeze
 from itercast_tracegen.pytorch.checkpointing import recomputing_blocks
 from itercast_tracegen.pytorch.ddp_wrappers import add_wrappers
 from itercast_tracegen.pytorch.events import DATA_RANKS, Communicator, Recording
-from itercast_tracegen.pytorch.failures import user_code
 from itercast_tracegen.pytorch.inputs import Inputs
-from itercast_tracegen.pytorch.isolation import reseed
 from itercast_tracegen.pytorch.losses import Loss, as_scalar
 from itercast_tracegen.pytorch.memory import Budget, OverBudgetError
+from itercast_tracegen.pytorch.module_tracker import Attribution
+from itercast_tracegen.pytorch.process_state import reseed
 from itercast_tracegen.pytorch.recorder import Recorder
 from itercast_tracegen.pytorch.slow_paths import reporting_slow_paths
 from itercast_tracegen.pytorch.sync_norms import synchronized_norms
 from itercast_tracegen.pytorch.tensors import TORCH_DTYPES
-from itercast_tracegen.pytorch.weightless import ValuesNeededError, Weightless
+from itercast_tracegen.pytorch.user_errors import user_code
+from itercast_tracegen.pytorch.weightless_mode import ValuesNeededError, Weightless
 
 _CPU = torch.device("cpu")
 _DDP = nn.parallel.DistributedDataParallel

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from itercast_schemas.nodes import CollectiveKind
 from itercast_tracegen.pytorch.events import DATA_RANKS, Communicator, Exchange, Wait
-from itercast_tracegen.pytorch.isolation import patched
+from itercast_tracegen.pytorch.process_state import patched
 from itercast_tracegen.pytorch.recorder import Recorder
 
 

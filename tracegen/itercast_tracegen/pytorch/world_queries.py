@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from itercast_tracegen.pytorch.isolation import patched
+from itercast_tracegen.pytorch.process_state import patched
 
 _VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 _MESSENGERS = (f"{__name__}.", "os.", "collections.abc.", "torch.distributed.")

@@ -20,7 +20,7 @@ from itercast_schemas.nodes import (
 )
 from itercast_schemas.trace import Graph, Lane, Provenance, Trace
 from itercast_tracegen.importers.astra_text import parallelisms
-from itercast_tracegen.importers.astra_text.parsing import Layer, Pass, Workload, parse_workload
+from itercast_tracegen.importers.astra_text.parser import Layer, Pass, Workload, parse_workload
 
 _MEASURED = Cost(kind=OperatorKind.OPAQUE)
 # A layer's delay follows each of its collectives, and does not hold up other layers' compute.

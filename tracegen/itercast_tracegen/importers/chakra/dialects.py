@@ -8,7 +8,7 @@ from pathlib import Path
 
 from itercast_schemas.chakra_records import decode_header, is_header, is_proto2
 from itercast_schemas.errors import TraceError
-from itercast_tracegen.importers.chakra.streams import opened_records
+from itercast_tracegen.importers.chakra.record_stream import opened_records
 
 _TEXT_WORKLOAD = re.compile(r"\s*(MICRO|DATA|MODEL|HYBRID_\w+)\s")
 _FIRST_CONVERTED_LAYER = re.compile(rb"COMP_NODE_[^\x00-\x1f]{1,256}_FWD\x18\x04")

@@ -9,9 +9,9 @@ from itercast_schemas.errors import TraceError
 from itercast_schemas.layout import Axis, Group, Layout
 from itercast_schemas.limits import MAX_DIMENSIONS, MAX_RANKS
 from itercast_schemas.nodes import Collective
-from itercast_tracegen.importers.chakra.finding import rank_in_name
-from itercast_tracegen.importers.chakra.meanings import GroupKey
-from itercast_tracegen.importers.chakra.membership import RankSet, listing
+from itercast_tracegen.importers.chakra.file_set import rank_in_name
+from itercast_tracegen.importers.chakra.group_members import RankSet, listing
+from itercast_tracegen.importers.chakra.node_kinds import GroupKey
 from itercast_tracegen.importers.chakra.rank_file import RankFile
 
 RANK = "rank"

@@ -21,8 +21,8 @@ from itercast_tracegen.importers.chakra.edges import (
     without,
 )
 from itercast_tracegen.importers.chakra.groups import Definitions
-from itercast_tracegen.importers.chakra.judgments import Judgment
-from itercast_tracegen.importers.chakra.meanings import GroupKey, Interpreter, Role
+from itercast_tracegen.importers.chakra.node_kinds import GroupKey, Interpreter, Role
+from itercast_tracegen.importers.chakra.warnings import Judgment
 
 _NOTHING = Compute(id=0, name="(no work)", cost=Cost(kind=OperatorKind.OPAQUE), measured_s=0.0)
 _JUDGMENT_OF_ROLE = {

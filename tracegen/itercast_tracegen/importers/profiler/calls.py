@@ -9,7 +9,7 @@ from itercast_schemas.dtypes import DTYPE_BITS
 from itercast_schemas.limits import MAX_COUNT
 from itercast_schemas.nodes import CollectiveKind
 from itercast_tracegen.importers.profiler.events import Event, printable, whole
-from itercast_tracegen.importers.profiler.world import Members, World
+from itercast_tracegen.importers.profiler.metadata import Members, World
 
 
 class Direction(Enum):

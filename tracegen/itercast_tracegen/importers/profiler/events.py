@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from itercast_schemas import limits
 from itercast_schemas.errors import TraceError
-from itercast_tracegen.importers.profiler.finding import READ_FAULTS, unpacked
+from itercast_tracegen.importers.profiler.file_set import READ_FAULTS, unpacked
 from itercast_tracegen.importers.profiler.json_stream import EVENTS_KEY, JsonStream
 
 # Categories, in lower case. Each set ends with the names of 2021.

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from functools import partial
 
 from itercast_schemas.trace import Lane
+from itercast_tracegen.importers.profiler.device_work import Work
 from itercast_tracegen.importers.profiler.events import Event, whole
 from itercast_tracegen.importers.profiler.host import between, by_lane
 from itercast_tracegen.importers.profiler.nodes import Done, Nodes
 from itercast_tracegen.importers.profiler.steps import PROMPT_US, RankStep
 from itercast_tracegen.importers.profiler.streams import Front, Streams, ended_by
 from itercast_tracegen.importers.profiler.threads import Burst, Pauses, Thread, bursts
-from itercast_tracegen.importers.profiler.work import Work
 
 _STREAM_WAIT = re.compile(r"StreamWaitEvent")
 _SYNCHRONIZE = re.compile(r"(Device|Ctx|Thread|Stream|Event)Synchronize|(?:cuda|hip)Free(?:Host)?$")

@@ -16,8 +16,8 @@ from itercast_schemas.nodes import (
     Send,
 )
 from itercast_schemas.trace import Graph, Lane
-from itercast_tracegen.importers.profiler.arranging import RANK_AXIS
 from itercast_tracegen.importers.profiler.calls import Direction, Exchange
+from itercast_tracegen.importers.profiler.layout import RANK_AXIS
 
 _MEASURED = Cost(kind=OperatorKind.OPAQUE)
 

@@ -10,10 +10,10 @@ from statistics import median_high
 from typing import NamedTuple
 
 from itercast_schemas.errors import ConfigError, TraceError
+from itercast_tracegen.importers.profiler.device_work import Activity, Work
 from itercast_tracegen.importers.profiler.events import Recording
 from itercast_tracegen.importers.profiler.host import STEP_MARK, Host, between
-from itercast_tracegen.importers.profiler.work import Activity, Work
-from itercast_tracegen.importers.profiler.world import world_of
+from itercast_tracegen.importers.profiler.metadata import world_of
 
 # The usual time from a cause to its effect on another stream or on the host is well below this.
 PROMPT_US = 50.0

@@ -10,9 +10,9 @@ from collections.abc import Iterable
 
 from itercast_schemas.trace import Lane
 from itercast_tracegen.importers.profiler.calls import Direction
+from itercast_tracegen.importers.profiler.device_work import Work
 from itercast_tracegen.importers.profiler.nodes import Done, Nodes, latest_us
 from itercast_tracegen.importers.profiler.steps import PROMPT_US, RankStep
-from itercast_tracegen.importers.profiler.work import Work
 
 UNEXPLAINED = "unexplained delay"
 # Timestamps are rounded, and those of two streams differ slightly.

@@ -17,7 +17,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from itercast_tracegen.pytorch.events import Communicator
 from itercast_tracegen.pytorch.internals import outside_dispatch_modes
-from itercast_tracegen.pytorch.isolation import patched
+from itercast_tracegen.pytorch.process_state import patched
 
 FakeWork: Any = _distributed_c10d.FakeWork
 FAKE_BACKEND = "fake"

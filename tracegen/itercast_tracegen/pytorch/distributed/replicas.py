@@ -7,9 +7,9 @@ from itercast_schemas.errors import ExportError
 from itercast_schemas.nodes import CollectiveKind
 from itercast_tracegen.pytorch.distributed.data_flow import reduced_by_model, sign_of_sharding
 from itercast_tracegen.pytorch.distributed.grid import Grid
-from itercast_tracegen.pytorch.distributed.naming import Recorded
+from itercast_tracegen.pytorch.distributed.inferred_layout import Recorded
 from itercast_tracegen.pytorch.events import Communicator, Exchange, Recording
-from itercast_tracegen.pytorch.failures import some_of
+from itercast_tracegen.pytorch.user_errors import some_of
 
 
 def find_replicas(

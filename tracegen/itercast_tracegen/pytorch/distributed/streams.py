@@ -11,7 +11,7 @@ import torch
 from torch.cpu import Event, Stream
 
 from itercast_tracegen.pytorch.events import Mark, Wait
-from itercast_tracegen.pytorch.isolation import patched
+from itercast_tracegen.pytorch.process_state import patched
 from itercast_tracegen.pytorch.recorder import Recorder
 
 

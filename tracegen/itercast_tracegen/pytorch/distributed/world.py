@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from itercast_schemas.errors import ExportError
 from itercast_tracegen.pytorch.distributed import internals
-from itercast_tracegen.pytorch.distributed.substitutes import substitutes
-from itercast_tracegen.pytorch.isolation import patched
+from itercast_tracegen.pytorch.distributed.torch_patches import substitutes
+from itercast_tracegen.pytorch.process_state import patched
 
 
 @dataclass

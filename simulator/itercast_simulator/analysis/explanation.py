@@ -1,0 +1,149 @@
+"""Says where an iteration's time goes, and what faster parts would gain."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache
+
+from itercast_schemas.tolerance import is_less
+from itercast_schemas.trace import Trace
+from itercast_simulator.analysis.critical_path import PathStep, critical_path, issued_s
+from itercast_simulator.analysis.labels import kind_of, name_of, stretches
+from itercast_simulator.analysis.replayed import Replayed
+from itercast_simulator.analysis.results import CollectiveTerms, Explanation, PathPart, WhatIf
+from itercast_simulator.analysis.totals import cut_path, telling_depth
+from itercast_simulator.analysis.traffic import operations_of
+from itercast_simulator.compute.timer import AS_IS, Speeds
+from itercast_simulator.network.routing import Routing
+from itercast_simulator.system.model import System
+
+_BOTTLENECK_SPEEDUP = 1.01
+
+
+def explain(
+    trace: Trace, replayed: Replayed, time_on_s: Callable[[System, Speeds], float]
+) -> Explanation:
+    """`time_on_s` replays the same trace and policy on another system."""
+    outcome = replayed.outcome
+    window = outcome.windows[replayed.pace_class]
+    steps = list(critical_path(outcome, window))
+    # A window can hold several periods.
+    scale = outcome.iteration_s / (window[1] - window[0]) if steps else 0.0
+    parts_s: dict[tuple[str, str], float] = defaultdict(float)
+    for kind, name, time_s in _path_parts(trace, replayed, steps, window[0]):
+        parts_s[kind, name] += scale * time_s
+    critical_s: dict[int, float] = defaultdict(float)
+    for step in (step for step in steps if step.kind == "operation"):
+        critical_s[step.number % len(outcome.one_iteration)] += scale * _time_s(step, window[0])
+
+    def what_if(doubled: str, system: System, speeds: Speeds) -> WhatIf:
+        time_s = time_on_s(system, speeds)
+        speedup = outcome.iteration_s / time_s if time_s else 1.0
+        return WhatIf(doubled=doubled, iteration_s=time_s, speedup=speedup)
+
+    networks = {
+        name: what_if(f"dimensions.{name}.bandwidth", system, AS_IS)
+        for name, system in _wider_systems(replayed)
+    }
+    best = min(networks, key=lambda name: networks[name].iteration_s, default=None)
+    return Explanation(
+        critical_path=[
+            PathPart(kind=kind, name=name, time_s=time_s)
+            for (kind, name), time_s in sorted(parts_s.items(), key=lambda each: -each[1])
+        ],
+        collectives=list(_collective_terms(replayed, critical_s)),
+        bottleneck=best if best and networks[best].speedup >= _BOTTLENECK_SPEEDUP else None,
+        what_ifs=[
+            *networks.values(),
+            *(
+                what_if(name, replayed.network.system, speeds)
+                for name, speeds in _faster_lanes(replayed)
+            ),
+        ],
+    )
+
+
+def _time_s(step: PathStep, from_s: float) -> float:
+    return step.end_s - max(step.start_s, from_s)
+
+
+def _path_parts(
+    trace: Trace, replayed: Replayed, steps: list[PathStep], from_s: float
+) -> Iterator[tuple[str, str, float]]:
+    program, outcome = replayed.program, replayed.outcome
+    stride = outcome.stride or len(outcome.tasks.lane)
+    on_path = {step.number % stride for step in steps if step.kind == "task"}
+    items = {
+        call.task: (item, not call.micro_batch)
+        for number in range(len(program.classes))
+        for call, item in program.items(number)
+        if call.task in on_path
+    }
+    depth = max(map(telling_depth, trace.graphs))
+    for step in steps:
+        time_s, task = _time_s(step, from_s), step.number % stride
+        if step.kind == "operation":
+            yield "communication", name_of(outcome.operations[step.number]), time_s
+        elif step.kind == "tick":
+            yield "waiting", "for the next cycle", time_s
+        elif task in items:
+            kind = "host" if program.tasks.lane[task] in program.host_lanes else "compute"
+            for node, share in stretches(*items[task]):
+                yield kind, cut_path(node.layer, depth) if node.layer else node.name, share * time_s
+
+
+def _collective_terms(
+    replayed: Replayed, critical_s: dict[int, float]
+) -> Iterator[CollectiveTerms]:
+    outcome, network = replayed.outcome, replayed.network
+
+    @cache
+    def alone_s(routing: Routing) -> tuple[float, float]:
+        """With latencies, and without. Neither has the launch overhead."""
+        chunks = tuple(
+            chunk._replace(hops=tuple(hop._replace(latency_s=0.0) for hop in chunk.hops))
+            for chunk in routing.chunks
+        )
+        return network.time_alone_s(routing), network.time_alone_s(Routing(chunks, routing.queue))
+
+    first = outcome.shown * len(outcome.one_iteration)
+    numbers = {*operations_of(outcome, replayed.pace_class), *(first + n for n in critical_s)}
+    for number in sorted(numbers, key=lambda n: (outcome.run.operation_start_s[n], n)):
+        operation, ready_s = outcome.operations[number], issued_s(outcome, number)
+        start_s, end_s = outcome.run.operation_start_s[number], outcome.run.operation_end_s[number]
+        own_s = transfer_s = max(0.0, end_s - start_s - operation.packing_s)
+        if not replayed.policy.recorded:
+            whole_s, sending_s = alone_s(outcome.routing_of(number))
+            own_s = min(own_s, whole_s + network.system.launch_overhead_s * bool(operation.kind))
+            transfer_s = min(own_s, sending_s)
+        queueing_s = end_s - ready_s - operation.packing_s - own_s
+        yield CollectiveTerms(
+            name=name_of(operation),
+            kind=kind_of(operation),
+            group=operation.exchanges[0].group,
+            bytes=operation.size_bytes,
+            issued_s=ready_s - outcome.shown_from_s,
+            queueing_s=queueing_s if is_less(end_s - queueing_s, end_s) else 0.0,
+            packing_s=operation.packing_s,
+            latency_s=own_s - transfer_s,
+            transfer_s=transfer_s,
+            critical_s=critical_s.get(number - first, 0.0),
+        )
+
+
+def _wider_systems(replayed: Replayed) -> Iterator[tuple[str, System]]:
+    system = replayed.network.system
+    for each in () if replayed.policy.recorded else system.dimensions:
+        if each.size > 1:
+            wider = replace(each, bandwidth_bytes_per_s=2 * each.bandwidth_bytes_per_s)
+            dimensions = tuple(wider if other is each else other for other in system.dimensions)
+            yield each.name, replace(system, dimensions=dimensions)
+
+
+def _faster_lanes(replayed: Replayed) -> Iterator[tuple[str, Speeds]]:
+    tasks, host_lanes = replayed.program.tasks, replayed.program.host_lanes
+    busy = {lane for lane, time_s in zip(tasks.lane, tasks.duration_s, strict=True) if time_s}
+    if busy - host_lanes:
+        yield "compute", Speeds(device=2)
+    if busy & host_lanes:
+        yield "host", Speeds(host=2)

@@ -1,0 +1,91 @@
+"""Named stretches of time, and ways to make them fewer."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from itercast_schemas.tolerance import is_less
+
+
+class Interval(NamedTuple):
+    start_s: float
+    end_s: float
+    name: str
+    category: str
+    """A phase, or `gradients`, `collective` or `message`."""
+    size_bytes: float = 0.0
+    merged: int = 1
+    """How many intervals it stands for."""
+
+    @property
+    def time_s(self) -> float:
+        return self.end_s - self.start_s
+
+    def between(self, from_s: float, time_s: float) -> "Interval | None":
+        """The part of it that lies in so much time after `from_s`, counted from there."""
+        start_s, end_s = max(0.0, self.start_s - from_s), min(time_s, self.end_s - from_s)
+        if end_s <= start_s:
+            return None
+        size_bytes = self.size_bytes * (end_s - start_s) / self.time_s
+        return Interval(start_s, end_s, self.name, self.category, size_bytes, self.merged)
+
+
+def joined(intervals: Iterable[Interval]) -> list[Interval]:
+    """Those that follow each other without a gap become one."""
+    found: list[Interval] = []
+    for interval in sorted(intervals):
+        if found and not is_less(found[-1].end_s, interval.start_s):
+            size_bytes = found[-1].size_bytes + interval.size_bytes
+            found[-1] = found[-1]._replace(end_s=interval.end_s, size_bytes=size_bytes)
+        else:
+            found.append(interval)
+    return found
+
+
+def in_rows(intervals: Iterable[Interval]) -> list[list[Interval]]:
+    """Each goes into the first row in which it overlaps nothing."""
+    rows: list[list[Interval]] = []
+    for interval in sorted(intervals):
+        row = next((row for row in rows if not is_less(interval.start_s, row[-1].end_s)), None)
+        if row is None:
+            rows.append([interval])
+        else:
+            row.append(interval)
+    return rows
+
+
+def coalesced(intervals: list[Interval], step_s: float) -> list[Interval]:
+    """At most two a step. A merged one lasts as long as its parts, and ends with the last."""
+    groups: list[list[Interval]] = []
+    for interval in intervals:
+        if groups and interval.end_s - groups[-1][0].start_s <= step_s:
+            groups[-1].append(interval)
+        else:
+            groups.append([interval])
+    return [_merged(group) for group in groups]
+
+
+def _merged(group: list[Interval]) -> Interval:
+    longest, end_s = max(group, key=lambda interval: interval.time_s), group[-1].end_s
+    return longest._replace(
+        start_s=max(group[0].start_s, end_s - sum(interval.time_s for interval in group)),
+        end_s=end_s,
+        size_bytes=sum(interval.size_bytes for interval in group),
+        merged=len(group),
+    )
+
+
+def utilization(
+    intervals: list[Interval], time_s: float, bins: int, bytes_per_s: float
+) -> list[float]:
+    """An interval's bytes count as spread evenly over it."""
+    shares, bin_s = [0.0] * bins, time_s / bins
+    for interval in intervals:
+        share = interval.size_bytes / interval.time_s / bytes_per_s
+        for place in range(
+            int(interval.start_s / bin_s), min(bins, int(interval.end_s / bin_s) + 1)
+        ):
+            inside_s = min(interval.end_s, (place + 1) * bin_s) - max(
+                interval.start_s, place * bin_s
+            )
+            shares[place] += share * max(0.0, inside_s) / bin_s
+    return shares

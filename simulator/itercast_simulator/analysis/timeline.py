@@ -1,0 +1,224 @@
+"""One iteration as tracks of intervals, from 0, in a bounded size."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from itercast_schemas.trace import Trace
+from itercast_simulator.analysis.intervals import Interval, coalesced, in_rows, joined, utilization
+from itercast_simulator.analysis.labels import name_of, stretches
+from itercast_simulator.analysis.replayed import Replayed
+from itercast_simulator.engine.loop import run
+from itercast_simulator.engine.tasks import NO_LANE
+from itercast_simulator.network.model import Flow
+from itercast_simulator.network.routing import Routing
+
+BINS = 400
+_MOST_ARROWS = 1000
+
+
+class Track(NamedTuple):
+    kind: str
+    """`compute`, `host`, `stream` or `dimension`."""
+    name: str
+    intervals: list[Interval]
+    """In order, and none overlaps another."""
+
+
+class Arrow(NamedTuple):
+    """From a gradient to its collective."""
+
+    name: str
+    ready_s: float
+    track: str
+    start_s: float
+
+
+class RankTimeline(NamedTuple):
+    rank: int
+    tracks: list[Track]
+    arrows: list[Arrow]
+    utilization: dict[str, list[float]]
+    """By dimension, in BINS equal parts of the iteration."""
+
+
+class Timeline(NamedTuple):
+    iteration_s: float
+    ranks: list[RankTimeline]
+    notes: list[str]
+    """What was done to bound its size."""
+
+
+def timeline_of(
+    trace: Trace,
+    replayed: Replayed,
+    most_ranks: int,
+    most_intervals: int,
+    most_in_full: int | None = None,
+) -> Timeline:
+    """`most_intervals` is over all tracks.
+
+    It always has the rank that sets the pace. Beside more than `most_in_full` ranks, only that one
+    has all its tracks, and the others their compute.
+    """
+    count, pace, notes = len(replayed.program.classes), replayed.pace_class, []
+    shown = list(range(count))
+    if count > most_ranks:
+        shown = sorted(
+            {pace, *(place * count // (most_ranks - 1) for place in range(most_ranks - 1))}
+        )
+        notes.append(f"The timeline shows {len(shown)} of {count:,} rank classes.")
+    drawer, time_s = _Drawer(trace, replayed), replayed.outcome.iteration_s
+    if most_in_full is None or len(shown) <= most_in_full:
+        drawn = ((drawer.rank_timeline(number), 1 / len(shown)) for number in shown)
+    else:
+        drawn = (
+            (drawer.rank_timeline(n), 0.5)
+            if n == pace
+            else (drawer.compute_only(n), 0.5 / len(shown))
+            for n in shown
+        )
+    ranks, is_coarse = [], False
+    for rank, share in drawn:
+        tracks = _thinned(rank.tracks, time_s, int(share * most_intervals))
+        is_coarse |= tracks is not rank.tracks
+        ranks.append(rank._replace(tracks=tracks))
+    notes += ["The timeline merges short spans, and keeps their total time."] * is_coarse
+    return Timeline(time_s, ranks, notes)
+
+
+def _thinned(tracks: list[Track], time_s: float, most_intervals: int) -> list[Track]:
+    """In the finest steps that leave few enough intervals."""
+    thinned, step_s = tracks, time_s / max(1, most_intervals) / 2
+    while sum(len(track.intervals) for track in thinned) > max(most_intervals, len(tracks)):
+        thinned = [track._replace(intervals=coalesced(track.intervals, step_s)) for track in tracks]
+        step_s *= 1.5
+    return thinned
+
+
+class _Drawer:
+    def __init__(self, trace: Trace, replayed: Replayed) -> None:
+        self._trace, self._replayed = trace, replayed
+        self._outcome = outcome = replayed.outcome
+        self._from_s = outcome.windows[replayed.pace_class][1] - outcome.iteration_s
+        self._lone_flows = cache(self._simulate_alone)
+        self._flows: dict[int, list[Flow]] = defaultdict(list)
+        if any(each.lone_s is None for each in outcome.operations):
+            log: list[Flow] = []
+            # A user's scheduler might answer differently if it were asked again.
+            operations = outcome.operations.copy()
+            for number, routing in outcome.run.late_routings.items():
+                operations[number] = replace(operations[number], routing=routing)
+            run(outcome.tasks, operations, replayed.network, replayed.policy.streams, log)
+            for each in log:
+                self._flows[each.operation].append(each)
+
+    def compute_only(self, number: int) -> RankTimeline:
+        tracks = [track for track in self._lane_tracks(number) if track.kind == "compute"]
+        return RankTimeline(self._replayed.program.classes[number].rank, tracks, [], {})
+
+    def rank_timeline(self, number: int) -> RankTimeline:
+        streams: dict[str, list[Interval]] = defaultdict(list)
+        dimensions = self._replayed.network.system.dimensions
+        ports: list[list[Interval]] = [[] for _ in dimensions]
+        arrows: list[Arrow] = []
+        outcome, run, time_s = self._outcome, self._outcome.run, self._outcome.iteration_s
+        for place, operation in enumerate(outcome.operations):
+            if number not in operation.senders:
+                continue
+            stream = run.operation_stream[place]
+            start_s, end_s = run.operation_start_s[place], run.operation_end_s[place]
+            first = operation.exchanges[0]
+            category = (
+                "gradients" if first.gradient else "collective" if operation.kind else "message"
+            )
+            whole = Interval(start_s, end_s, name_of(operation), category, operation.size_bytes)
+            if not (visible := self._clipped([whole])):
+                continue
+            track = f"{first.group} " + ("messages" if stream is None else f"stream {stream}")
+            streams[track] += visible
+            for index, intervals in self._port_intervals(place, whole).items():
+                ports[index] += self._clipped(joined(intervals))
+            for task, each in zip(operation.tasks, operation.exchanges, strict=True):
+                if each.gradient and (ready_s := run.task_start_s[task] - self._from_s) > 0:
+                    arrows.append(Arrow(each.parameter, ready_s, track, visible[0].start_s))
+        used = [
+            (each, intervals)
+            for each, intervals in zip(dimensions, ports, strict=True)
+            if each.size > 1
+        ]
+        return RankTimeline(
+            rank=self._replayed.program.classes[number].rank,
+            tracks=[
+                *self._lane_tracks(number),
+                *(t for name in sorted(streams) for t in _tracks("stream", name, streams[name])),
+                *(
+                    t
+                    for each, intervals in used
+                    for t in _tracks("dimension", each.name, intervals)
+                ),
+            ],
+            arrows=arrows[:: len(arrows) // _MOST_ARROWS + 1],
+            utilization={
+                each.name: utilization(intervals, time_s, BINS, each.bandwidth_bytes_per_s)
+                for each, intervals in used
+            },
+        )
+
+    def _lane_tracks(self, number: int) -> Iterator[Track]:
+        program, outcome = self._replayed.program, self._outcome
+        lanes: dict[int, list[Interval]] = defaultdict(list)
+        for call, item in program.items(number):
+            if program.tasks.lane[call.task] == NO_LANE:
+                continue
+            parts = list(stretches(item, not call.micro_batch))
+            for task in (n * outcome.stride + call.task for n in range(outcome.iterations)):
+                start_s, intervals = (
+                    outcome.run.task_start_s[task],
+                    lanes[getattr(call.node, "lane", 0)],
+                )
+                for node, share in parts:
+                    end_s = start_s + share * program.tasks.duration_s[call.task]
+                    intervals.append(
+                        Interval(start_s, end_s, node.layer or node.name, node.phase.value)
+                    )
+                    start_s = end_s
+        own = self._trace.graphs[program.classes[number].graph].lanes
+        for lane, intervals in sorted(lanes.items()):
+            is_host = lane == len(own) or own[lane].is_host
+            name = "host" if lane == len(own) else own[lane].name if len(own) > 1 else "compute"
+            yield Track("host" if is_host else "compute", name, sorted(self._clipped(intervals)))
+
+    def _port_intervals(self, place: int, whole: Interval) -> dict[int, list[Interval]]:
+        operation, flows, offset_s = self._outcome.operations[place], self._flows[place], 0.0
+        if operation.lone_s is not None and not self._replayed.policy.recorded:
+            flows = self._lone_flows(self._outcome.routing_of(place))
+            offset_s = (
+                whole.start_s
+                + operation.packing_s
+                + self._replayed.network.system.launch_overhead_s
+            )
+        found = defaultdict(list)
+        for flow in flows:
+            for index, load_bytes in flow.hop.loads:
+                times_s = (offset_s + flow.start_s, offset_s + flow.end_s)
+                found[index].append(Interval(*times_s, whole.name, whole.category, load_bytes))
+        return found
+
+    def _simulate_alone(self, routing: Routing) -> list[Flow]:
+        log: list[Flow] = []
+        self._replayed.network.time_alone_s(routing, log=log)
+        return log
+
+    def _clipped(self, intervals: list[Interval]) -> list[Interval]:
+        cut = (interval.between(self._from_s, self._outcome.iteration_s) for interval in intervals)
+        return [interval for interval in cut if interval]
+
+
+def _tracks(kind: str, name: str, intervals: list[Interval]) -> Iterator[Track]:
+    """Spans that overlap go on further tracks."""
+    for number, row in enumerate(in_rows(intervals) or [[]], start=1):
+        yield Track(kind, name if number == 1 else f"{name} ({number})", row)

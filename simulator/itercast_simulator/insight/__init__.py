@@ -1,1 +1,0 @@
-"""Looks closer at a run: why it takes its time, and what happens when."""

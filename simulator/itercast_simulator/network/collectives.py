@@ -1,0 +1,104 @@
+"""The hops that a chunk of a collective takes, and what each one sends."""
+
+from collections.abc import Sequence
+
+from itercast_schemas.nodes import CollectiveKind
+from itercast_simulator.network.model import NetworkModel
+from itercast_simulator.network.routing import Chunk, Hop, Routing
+from itercast_simulator.network.span import Span
+from itercast_simulator.system.model import DEFAULT_ALGORITHM
+
+SCATTERING = (CollectiveKind.REDUCE_SCATTER, CollectiveKind.SCATTER)
+GATHERING = (CollectiveKind.ALL_GATHER, CollectiveKind.GATHER)
+BOTH_HALVES = (CollectiveKind.ALL_REDUCE, CollectiveKind.BARRIER)
+# The kinds whose traffic on each dimension depends on the order of the dimensions.
+REORDERABLE = SCATTERING + GATHERING + BOTH_HALVES
+
+
+def route(
+    kind: CollectiveKind,
+    size_bytes: float,
+    span: Span,
+    network: NetworkModel,
+    order: Sequence[int],
+) -> Chunk:
+    """A chunk that reduce-scatters over the dimensions in `order`, and all-gathers back."""
+    if not span.is_grid:
+        hops = [_flat_ring_hop(kind, size_bytes, span, network)]
+    else:
+        hops = []
+        inner_ranks = 1
+        for index in order:
+            # One division by an exact product, so that equal hops compare equal in a queue.
+            hop_bytes = size_bytes / (1 if kind is CollectiveKind.ALL_TO_ALL else inner_ranks)
+            hops.append(_hop(kind, hop_bytes, span, network, index))
+            inner_ranks *= span.sizes[index]
+    if kind in GATHERING:
+        hops.reverse()
+    elif kind in BOTH_HALVES:
+        hops += hops[::-1]
+    return Chunk(size_bytes, tuple(hops), tuple(order))
+
+
+def message_routing(size_bytes: float, span: Span, network: NetworkModel) -> Routing:
+    """A point-to-point message takes one step in each dimension in which its ends differ."""
+    crossed = span.dimensions
+    latency_s = sum(network.system.dimensions[index].latency_s for index in crossed)
+    hop = _wide_hop(size_bytes, dict.fromkeys(crossed, 1.0), latency_s, span, network)
+    return Routing((Chunk(size_bytes, (hop,)),))
+
+
+def _hop(
+    kind: CollectiveKind, size_bytes: float, span: Span, network: NetworkModel, index: int
+) -> Hop:
+    ranks, dimension = span.sizes[index], network.system.dimensions[index]
+    algorithm = dimension.algorithm or DEFAULT_ALGORITHM[dimension.topology]
+    steps = {"ring": ranks - 1, "direct": 1, "halving-doubling": (ranks - 1).bit_length()}[
+        algorithm
+    ]
+    share, steps = _share_and_steps(kind, ranks, steps, on_ring=dimension.topology == "ring")
+    slowdown = network.rate_bytes_per_s(index) / network.rate_bytes_per_s(index, span)
+    return Hop(size_bytes, ((index, size_bytes * share),), steps * dimension.latency_s, slowdown)
+
+
+def _flat_ring_hop(
+    kind: CollectiveKind, size_bytes: float, span: Span, network: NetworkModel
+) -> Hop:
+    """Rings through a group that is no sub-grid, as many as its poorest unit has ports.
+
+    An all-to-all has no rings: each rank sends its own blocks to those outside its unit.
+    """
+    share, steps = _share_and_steps(kind, span.ranks, span.ranks - 1, on_ring=False)
+    ports = {index: span.crossing(index).ports for index in span.dimensions}
+    if kind is CollectiveKind.ALL_TO_ALL:
+        shares = {index: 1 - count / span.ranks for index, count in ports.items()}
+    else:
+        shares = {index: share / count for index, count in ports.items()}
+    latency_s = steps * max(network.system.dimensions[index].latency_s for index in span.dimensions)
+    return _wide_hop(size_bytes, shares, latency_s, span, network)
+
+
+def _wide_hop(
+    size_bytes: float,
+    shares: dict[int, float],
+    latency_s: float,
+    span: Span,
+    network: NetworkModel,
+) -> Hop:
+    """Sends these shares of its bytes into their dimensions, at the pace of the slowest."""
+    on_all_links_s = max(share / network.rate_bytes_per_s(i) for i, share in shares.items())
+    on_own_links_s = max(s / network.rate_bytes_per_s(i, span) for i, s in shares.items())
+    loads = tuple((index, size_bytes * share) for index, share in shares.items())
+    return Hop(size_bytes, loads, latency_s, on_own_links_s / on_all_links_s)
+
+
+def _share_and_steps(
+    kind: CollectiveKind, ranks: int, steps: int, on_ring: bool
+) -> tuple[float, int]:
+    """The part of a hop's size that each rank sends, and in how many steps."""
+    if kind in (CollectiveKind.BROADCAST, CollectiveKind.REDUCE):
+        return 1.0, steps
+    if kind is CollectiveKind.ALL_TO_ALL and on_ring:
+        # Each block goes the shorter way round, and every rank on that way forwards it.
+        return ranks**2 // 4 / ranks, ranks // 2
+    return (ranks - 1) / ranks, steps

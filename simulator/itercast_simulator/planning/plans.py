@@ -1,0 +1,185 @@
+"""Writes a run's decisions down as a plan, and fits a plan to a program."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from itertools import groupby
+from math import fsum
+
+from itercast_schemas.errors import ConfigError
+from itercast_schemas.plan import Launch, Plan, PlannedBucket, PlannedChunks
+from itercast_simulator.network.routing import Routing
+from itercast_simulator.policies.policy import Policy
+from itercast_simulator.program.program import Exchange, Program
+from itercast_simulator.replay.buckets import Bucket, Fusible
+from itercast_simulator.replay.routings import Routings
+from itercast_simulator.replay.runner import Outcome, Runner
+from itercast_simulator.system.model import System
+
+_Place = tuple[str, int, int | None]
+
+
+def _place_of(each: Exchange, program: Program, by_batch: set[tuple[str, int]]) -> _Place:
+    """Group, graph and micro-batch. Ranks that differ only in speed or position share a plan."""
+    graph = min(program.classes[member].graph for member in each.members)
+    return each.group, graph, each.micro_batch if (each.group, graph) in by_batch else None
+
+
+def _places_of(program: Program) -> dict[int, _Place]:
+    """For each gradient's task. The micro-batch counts only where several reduce gradients."""
+    gradients = [each for each in program.exchanges if each.gradient]
+    batches: dict[tuple[str, int], set[int | None]] = defaultdict(set)
+    for each in gradients:
+        batches[_place_of(each, program, set())[:2]].add(each.micro_batch)
+    by_batch = {key for key, found in batches.items() if len(found) > 1}
+    return {each.task: _place_of(each, program, by_batch) for each in gradients}
+
+
+def plan_of(outcome: Outcome, runner: Runner, policy: Policy, system: System, model: str) -> Plan:
+    launch, run, places = policy.fusion.launch, outcome.run, _places_of(runner.program)
+    buckets: dict[int, PlannedBucket] = {}
+    planned_for: dict[_Place, int | None] = {}
+    routes: dict[int, tuple[PlannedChunks, ...]] = {}
+    for number in (number for number in run.launch_order if number < len(outcome.one_iteration)):
+        operation = outcome.operations[number]
+        first = operation.exchanges[0]
+        if not (first.gradient and first.kind) or first.task in buckets:
+            continue
+        if planned_for.setdefault(places[first.task], operation.group) != operation.group:
+            continue
+        routing = outcome.routing_of(number)
+        if id(routing) not in routes:
+            routes[id(routing)] = (
+                () if launch.overlaps_forward else _planned_chunks(routing, system)
+            )
+        group, graph, micro_batch = places[first.task]
+        buckets[first.task] = PlannedBucket(
+            gradients=tuple(each.parameter for each in operation.exchanges),
+            bytes=sum(each.size_bytes for each in operation.exchanges),
+            kind=first.kind,
+            stream=None if launch.overlaps_forward else run.operation_stream[number],
+            group=group,
+            graph=graph,
+            micro_batch=micro_batch,
+            chunks=routes[id(routing)],
+            queue=routing.queue,
+        )
+    return Plan(
+        model=model,
+        system=f"{system.name}, {system.ranks} ranks",
+        fusion=policy.fusion_name,
+        scheduler=policy.scheduler,
+        chunks=policy.chunks,
+        streams=policy.streams,
+        launch=launch,
+        piece_bytes=policy.cap_bytes if launch is Launch.PRIORITY else None,
+        buckets=tuple(buckets.values()),
+    )
+
+
+def planned_buckets(policy: Policy, runner: Runner, routings: Routings) -> list[Bucket]:
+    """The buckets of the policy's plan, for every group of the program."""
+    assert policy.plan is not None
+    places = _places_of(runner.program)
+    waiting: dict[_Place, dict[object, dict[str, deque[Exchange]]]] = defaultdict(dict)
+    for each in (each for each in runner.program.exchanges if each.gradient):
+        by_name = waiting[places[each.task]].setdefault(each.communicator, defaultdict(deque))
+        by_name[each.parameter].append(each)
+    if policy.plan.buckets and not waiting:
+        raise ConfigError(
+            "the plan does not fit: it has buckets, and this run reduces no gradients, as on a "
+            "single rank. Leave out --plan."
+        )
+    buckets = []
+    for number, bucket in enumerate(policy.plan.buckets):
+        try:
+            found = waiting.get((bucket.group, bucket.graph, bucket.micro_batch))
+            if not found:
+                raise ConfigError(f"no gradients are reduced in {_describe(bucket)}.")
+            for by_name in found.values():
+                exchanges = _take(bucket, by_name, runner)
+                routed = policy.keeps_routes and bucket.chunks
+                routing = _routing(bucket, exchanges, routings) if routed else None
+                buckets.append(Bucket(exchanges, bucket.stream, routing))
+        except ConfigError as cause:
+            raise ConfigError(f"the plan does not fit: bucket {number}: {cause}") from None
+    _check_all_taken(by_name for found in waiting.values() for by_name in found.values())
+    if policy.fusion.launch.overlaps_forward:
+        return buckets
+    return _in_turn(buckets, runner.fusible(routings, policy.streams))
+
+
+def _in_turn(buckets: list[Bucket], fusible: list[Fusible]) -> list[Bucket]:
+    """Buckets leave in the plan's order, as they do in `itercast.runtime`."""
+    number_of = {bucket.exchanges[0].task: number for number, bucket in enumerate(buckets)}
+    held: dict[int, Bucket] = {}
+    for found in fusible:
+        numbers = sorted(number_of[e.task] for e in found.gradients if e.task in number_of)
+        held.update(zip(numbers, found.in_turn([buckets[n] for n in numbers]), strict=True))
+    return [held[number] for number in range(len(buckets))]
+
+
+def _planned_chunks(routing: Routing, system: System) -> tuple[PlannedChunks, ...]:
+    if routing.is_flat:
+        return ()
+    total_bytes = fsum(chunk.size_bytes for chunk in routing.chunks)
+    return tuple(
+        PlannedChunks(
+            share=chunk.size_bytes / total_bytes if total_bytes else 1 / len(routing.chunks),
+            order=tuple(system.dimensions[index].name for index in chunk.order),
+            count=len(list(equal)),
+        )
+        for chunk, equal in groupby(routing.chunks)
+    )
+
+
+def _describe(bucket: PlannedBucket) -> str:
+    batch = "" if bucket.micro_batch is None else f", micro-batch {bucket.micro_batch}"
+    return f"group {bucket.group!r} of graph {bucket.graph}{batch}"
+
+
+def _take(
+    bucket: PlannedBucket, by_name: dict[str, deque[Exchange]], runner: Runner
+) -> list[Exchange]:
+    exchanges = []
+    for name in bucket.gradients:
+        if not by_name.get(name):
+            reason = "is in an earlier bucket too" if name in by_name else "is not in the trace"
+            raise ConfigError(f"the gradient {name!r} {reason} ({_describe(bucket)}).")
+        exchanges.append(by_name[name].popleft())
+    size_bytes = sum(each.size_bytes for each in exchanges)
+    # The buffer of a sparse gradient grows with the number of ranks.
+    if size_bytes != bucket.bytes and not (exchanges[0].gradient and exchanges[0].gradient.sparse):
+        raise ConfigError(f"it has {bucket.bytes:,} bytes, and its gradients have {size_bytes:,}.")
+    if bucket.kind is not exchanges[0].kind:
+        raise ConfigError(f"its kind is {bucket.kind}, and the trace's is {exchanges[0].kind}.")
+    if len(set(map(runner.gradients.set_of, exchanges))) > 1:
+        raise ConfigError("its gradients differ in dtype, are sparse, or depend on each other.")
+    return exchanges
+
+
+def _routing(bucket: PlannedBucket, exchanges: list[Exchange], routings: Routings) -> Routing:
+    first = exchanges[0]
+    assert first.kind is not None
+    request = routings.request(first.kind, Bucket(exchanges).size_bytes, first.span)
+    index_of = {request.dimensions[index].name: index for index in first.span.dimensions}
+    chunks = []
+    for each in bucket.chunks:
+        if sorted(each.order) != sorted(index_of) or not (
+            request.has_choice or list(each.order) == list(index_of)
+        ):
+            raise ConfigError(
+                f"its chunks go through {', '.join(each.order)}, and its group spans "
+                f"{', '.join(index_of)}. Add --scheduler to keep the buckets and route them afresh."
+            )
+        order = [index_of[name] for name in each.order]
+        chunks += [request.chunk(each.share * request.size_bytes, order)] * each.count
+    return Routing(tuple(chunks), bucket.queue)
+
+
+def _check_all_taken(waiting: Iterable[dict[str, deque[Exchange]]]) -> None:
+    left = sorted({name for by_name in waiting for name, found in by_name.items() if found})
+    if left:
+        raise ConfigError(
+            f"the plan does not fit: {len(left)} gradient(s) of the trace are in none of its "
+            f"buckets, such as {left[0]!r}."
+        )

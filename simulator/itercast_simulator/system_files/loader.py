@@ -1,0 +1,126 @@
+"""Finds a system, and applies `--accelerator`, `--set` and `--ranks` to it in that order."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeAlias
+
+from itercast_schemas.errors import ConfigError, inside, unknown_name
+from itercast_schemas.limits import MAX_RANKS
+from itercast_simulator.system.model import System, resized
+from itercast_simulator.system_files.astra import is_astra_file, read_astra
+from itercast_simulator.system_files.parser import (
+    changed_accelerator,
+    changed_system,
+    parse_accelerator,
+    parse_system,
+    preset_names,
+    system_preset,
+)
+from itercast_simulator.system_files.yaml_reader import read_yaml
+
+SystemSource: TypeAlias = System | str | os.PathLike[str] | Mapping[str, object]
+
+
+def load_system(
+    source: SystemSource,
+    *,
+    ranks: int | None = None,
+    overrides: Mapping[str, object] | None = None,
+    accelerator: str | None = None,
+    astra_system: str | os.PathLike[str] | None = None,
+) -> System:
+    """A system from a preset's name, a YAML file, or a mapping laid out like that file.
+
+    `overrides` maps paths such as `dimensions.ib.bandwidth` to values such as `"200 Gb/s"`.
+    `ranks` resizes the system from its outermost dimension inwards. The file may also be a
+    network of ASTRA-sim 1 or 2, and `astra_system` is then the system file that goes with it.
+    """
+    system = _find(source, None if astra_system is None else Path(astra_system))
+    if accelerator is not None:
+        system = replace(system, accelerator=parse_accelerator(accelerator))
+    for path, value in (overrides or {}).items():
+        with inside(f"--set {path}"):
+            system = _with_setting(system, path, value)
+    if ranks is not None:
+        wanted = resized(system, ranks)
+        _check_sizes_kept(system, wanted, overrides or {})
+        system = wanted
+    if system.ranks > MAX_RANKS:
+        raise ConfigError(
+            f"{system.name} has {system.ranks:,} ranks, over the limit of {MAX_RANKS:,}."
+        )
+    return system
+
+
+def _find(source: SystemSource, astra_system: Path | None) -> System:
+    if isinstance(source, System | Mapping):
+        _refuse(astra_system, "the system")
+        return source if isinstance(source, System) else parse_system(source, "system")
+    path, presets = Path(source), preset_names("systems")
+    # A path object always means a file; `./dgx-a100` does the same on the command line.
+    if isinstance(source, str) and source in presets:
+        _refuse(astra_system, source)
+        system = system_preset(source)
+        if path.is_file():
+            warning = f"{source} is the preset. For the file of that name, write ./{source}."
+            return replace(system, warnings=(warning,))
+        return system
+    if not os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it never raises
+        raise ConfigError(f"no such file, and an {unknown_name('system', str(source), presets)}")
+    document, warnings = read_yaml(path)
+    if is_astra_file(document):
+        system = read_astra(path, document, astra_system)
+    else:
+        _refuse(astra_system, path)
+        with inside(path):
+            system = parse_system(document, path.stem)
+    return replace(system, warnings=(*warnings, *system.warnings))
+
+
+def _refuse(astra_system: Path | None, system: object) -> None:
+    if astra_system is not None:
+        raise ConfigError(
+            f"--astra-system goes with an ASTRA-sim network file as --system, and {system} "
+            "is none. Leave it out."
+        )
+
+
+def _with_setting(system: System, path: str, value: object) -> System:
+    head, _, rest = path.partition(".")
+    if head == "dimensions":
+        name, _, key = rest.rpartition(".")
+        if not name or key == "name":
+            raise ConfigError("expected dimensions.NAME.KEY, as in dimensions.ib.bandwidth.")
+        return changed_system(system, {head: [{"name": _dimension_name(system, name), key: value}]})
+    if head == "accelerator" and rest:
+        if system.accelerator is None:
+            raise ConfigError("the system has no accelerator to change. Add --accelerator NAME.")
+        key, _, dtype = rest.partition(".")
+        given = {key: {dtype: value} if dtype else value}
+        return replace(system, accelerator=changed_accelerator(system.accelerator, given))
+    if path == "base":
+        raise ConfigError("the base cannot be changed. Name another system instead.")
+    return changed_system(system, {path: value})
+
+
+def _dimension_name(system: System, name: str) -> str:
+    """A dimension is addressed by its name, or by its place from 0."""
+    names = [dimension.name for dimension in system.dimensions]
+    by_place = {str(place): known for place, known in enumerate(names)}
+    if name not in names and name not in by_place:
+        raise ConfigError(unknown_name("dimension", name, names))
+    return name if name in names else by_place[name]
+
+
+def _check_sizes_kept(before: System, after: System, overrides: Mapping[str, object]) -> None:
+    sizes = {dimension.name: dimension.size for dimension in after.dimensions}
+    for path in overrides:
+        if path.startswith("dimensions.") and path.endswith(".size"):
+            name = _dimension_name(before, path.removeprefix("dimensions.").removesuffix(".size"))
+            if any(d.name == name and d.size != sizes[name] for d in before.dimensions):
+                raise ConfigError(
+                    f"--ranks {after.ranks} would give {name} the size {sizes[name]}, against "
+                    f"--set {path}={overrides[path]}. Leave one of them out."
+                )

@@ -1,0 +1,113 @@
+"""Builds systems and accelerators from presets and from parsed files."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from itercast_schemas.errors import ConfigError, inside, unknown_name
+from itercast_schemas.limits import MAX_DIMENSIONS
+from itercast_simulator.system.model import Accelerator, Dimension, System
+from itercast_simulator.system_files.keys import (
+    ACCELERATOR_KEYS,
+    DIMENSION_KEYS,
+    SYSTEM_KEYS,
+    Key,
+    as_mapping,
+    as_text,
+    build,
+)
+from itercast_simulator.system_files.yaml_reader import read_yaml
+
+_PRESETS = Path(__file__).parent / "presets"
+_FITTED_WITHOUT_TWO_NODE_GAIN = re.compile(r".*, fitted to [\d,]+ runs? of nccl-tests")
+
+
+def preset_names(folder: str) -> list[str]:
+    """The built-in `systems` or `accelerators`."""
+    return sorted(path.stem for path in (_PRESETS / folder).glob("*.yaml"))
+
+
+def system_preset(name: object) -> System:
+    return parse_system(_read_preset("system", as_text(name)), as_text(name))
+
+
+def parse_accelerator(value: object) -> Accelerator:
+    """A preset's name, or a mapping of figures that may start from one with `base`."""
+    if isinstance(value, str):
+        return parse_accelerator({"name": value} | _read_preset("accelerator", value))
+    given = as_mapping(value)
+    base = parse_accelerator(as_text(given.pop("base"))) if "base" in given else None
+    return changed_accelerator(base, given)
+
+
+def changed_accelerator(base: Accelerator | None, given: dict[str, object]) -> Accelerator:
+    changed = build(Accelerator, ACCELERATOR_KEYS, given, base)
+    if base is None:
+        return changed
+    return replace(changed, matrix_flops_per_s=base.matrix_flops_per_s | changed.matrix_flops_per_s)
+
+
+def parse_system(document: object, default_name: str) -> System:
+    given = {"name": default_name} | as_mapping(document)
+    with inside("base"):
+        base = system_preset(given.pop("base")) if "base" in given else None
+    system = changed_system(base, given)
+    if base is None and _FITTED_WITHOUT_TWO_NODE_GAIN.fullmatch(system.description):
+        return _without_two_node_gain(system)
+    return system
+
+
+def _without_two_node_gain(system: System) -> System:
+    """Efficiencies that were fitted before that key existed hold only with a gain of 1."""
+    node, *outer = system.dimensions
+    return replace(system, dimensions=(node, *(replace(d, two_node_gain=1.0) for d in outer)))
+
+
+def changed_system(base: System | None, given: dict[str, object]) -> System:
+    inherited = base.dimensions if base else ()
+    keys = SYSTEM_KEYS | {
+        "accelerator": Key("accelerator", parse_accelerator),
+        "dimensions": Key("dimensions", lambda value: _parse_dimensions(value, inherited)),
+        # Taken out before this point; listed so that a misspelling of it gets its suggestion.
+        "base": Key("base", as_text),
+    }
+    system = build(System, keys, given, base)
+    if "scheduler" in given:
+        system = replace(system, names_scheduler=True)
+    kept = {dimension.name for dimension in system.dimensions}
+    if dropped := [dimension.name for dimension in inherited if dimension.name not in kept]:
+        warning = (
+            f"{system.name} lists new dimensions, so its list replaces its base's, "
+            f"and leaves out {', '.join(dropped)}."
+        )
+        return replace(system, warnings=(*system.warnings, warning))
+    return system
+
+
+def _parse_dimensions(value: object, inherited: tuple[Dimension, ...]) -> tuple[Dimension, ...]:
+    """Entries change inherited dimensions by name. A list with a new name is the whole list."""
+    if not isinstance(value, list | tuple) or not 1 <= len(value) <= MAX_DIMENSIONS:
+        raise ConfigError(f"expected a list of 1 to {MAX_DIMENSIONS} dimensions, innermost first.")
+    by_name = {dimension.name: dimension for dimension in inherited}
+    listed: dict[str, Dimension] = {}
+    for place, entry in enumerate(value, start=1):
+        with inside(f"entry {place}"):
+            given = as_mapping(entry)
+        name = str(given.get("name") or f"entry {place}")
+        if by_name and name not in by_name and "topology" not in given:
+            problem = unknown_name("dimension", name, by_name)
+            raise ConfigError(f"{problem} A new one needs a topology, size, bandwidth and latency.")
+        with inside(name):
+            dimension = build(Dimension, DIMENSION_KEYS, given, by_name.get(name))
+            if name in listed:
+                raise ConfigError("two dimensions have this name.")
+        listed[name] = dimension
+    only_changes = listed.keys() <= by_name.keys()
+    return tuple((by_name | listed if only_changes else listed).values())
+
+
+def _read_preset(kind: str, name: str) -> dict[str, object]:
+    names = preset_names(f"{kind}s")
+    if name not in names:
+        raise ConfigError(unknown_name(kind, name, names))
+    return as_mapping(read_yaml(_PRESETS / f"{kind}s" / f"{name}.yaml")[0])
