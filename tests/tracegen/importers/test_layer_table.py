@@ -252,8 +252,8 @@ def test_a_column_that_may_hold_work_is_not_ignored(read, title):
 
 
 def test_too_many_rows_are_refused_before_any_is_parsed(read, monkeypatch):
-    monkeypatch.setattr("itercast_tracegen.importers.layer_rows._MOST_ROWS", 2)
+    monkeypatch.setattr("itercast_tracegen.importers.layer_table.rows._MOST_ROWS", 2)
     assert rows(read(TABLE + "\n,,,\n")) == ROWS
-    monkeypatch.setattr("itercast_tracegen.importers.layer_rows.read_sheet", None)
+    monkeypatch.setattr("itercast_tracegen.importers.layer_table.rows.read_sheet", None)
     with pytest.raises(itercast.ExportError, match="can have 2 rows"):
         read(TABLE + "tail,1,1,1")

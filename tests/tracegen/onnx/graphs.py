@@ -8,8 +8,8 @@ from onnx import helper, numpy_helper
 from itercast_schemas.checks import check_trace
 from itercast_schemas.nodes import MATRIX_KINDS, Collective, Compute
 from itercast_tracegen.onnx import trace_onnx
+from itercast_tracegen.onnx.forward_graph.shape_pass import ShapePass
 from itercast_tracegen.onnx.inputs import bind_inputs
-from itercast_tracegen.onnx.shapes import ShapePass
 from itercast_tracegen.options import ExportOptions
 
 

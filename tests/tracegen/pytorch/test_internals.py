@@ -6,12 +6,13 @@ import pytest
 import torch
 from torch import nn
 
-from itercast_tracegen.pytorch import cost_rules, internals
-from itercast_tracegen.pytorch.attention import ATTENTION
-from itercast_tracegen.pytorch.operator_kinds import STREAMING_KINDS
-from itercast_tracegen.pytorch.product_rules import PRODUCT_RULES
-from itercast_tracegen.pytorch.recurrent import RECURRENT
-from itercast_tracegen.pytorch.solver_rules import SOLVER_FLOPS
+from itercast_tracegen.pytorch import internals
+from itercast_tracegen.pytorch.cost_rules import operators as cost_rules
+from itercast_tracegen.pytorch.cost_rules.kinds import STREAMING_KINDS
+from itercast_tracegen.pytorch.cost_rules.products import PRODUCT_RULES
+from itercast_tracegen.pytorch.cost_rules.solvers import SOLVER_FLOPS
+from itercast_tracegen.pytorch.gpu_kernels.attention import ATTENTION
+from itercast_tracegen.pytorch.gpu_kernels.recurrent import RECURRENT
 
 aten = torch.ops.aten
 

@@ -9,7 +9,9 @@ from torch import nn
 
 from itercast_schemas.errors import ConfigError, ExportError
 from itercast_tracegen.options import ExportOptions
-from itercast_tracegen.pytorch import clocks, memory, trace_factory
+from itercast_tracegen.pytorch import trace_factory
+from itercast_tracegen.pytorch.recording import clocks
+from itercast_tracegen.pytorch.recording import memory_budget as memory
 from tracegen.pytorch.helpers import Model, flops, gradient_sizes, kernels, real_run, trace
 
 X = torch.arange(24.0).view(6, 4) - 9

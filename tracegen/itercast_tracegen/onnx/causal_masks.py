@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from itercast_tracegen.onnx import matrix_rules
+from itercast_tracegen.onnx.cost_rules import products as matrix_rules
 from itercast_tracegen.onnx.mask_values import Array, MaskValues, flat_positions
 from itercast_tracegen.onnx.program import Op, Value, some_names
 

@@ -10,20 +10,20 @@ from itercast_schemas.errors import ConfigError, ExportError, unknown_name
 from itercast_schemas.trace import Provenance, Trace
 from itercast_tracegen.builder import GraphBuilder
 from itercast_tracegen.onnx.causal_masks import mark_causal
+from itercast_tracegen.onnx.cost_rules.operators import has_rule
+from itercast_tracegen.onnx.forward_graph.shape_pass import ShapePass
+from itercast_tracegen.onnx.forward_graph.size_check import check_size
 from itercast_tracegen.onnx.fused_patterns import join_attention, join_kernels
 from itercast_tracegen.onnx.gradient_paths import spread_from_parameters
 from itercast_tracegen.onnx.inputs import BoundInputs, bind_inputs
 from itercast_tracegen.onnx.layers import name_layers_after_weights
-from itercast_tracegen.onnx.lossy_exports import lossy_export_warnings
 from itercast_tracegen.onnx.model_file import load_model
 from itercast_tracegen.onnx.program import Binding, Op, Value, needed_ops
 from itercast_tracegen.onnx.quantization import check_trainable
-from itercast_tracegen.onnx.rules import has_rule
-from itercast_tracegen.onnx.shapes import ShapePass
-from itercast_tracegen.onnx.size_check import check_size
 from itercast_tracegen.onnx.training_graph import TrainingStep, in_order_of_need
-from itercast_tracegen.onnx.weight_views import read_weights_in_place
-from itercast_tracegen.onnx.weights import Weights, find_weights
+from itercast_tracegen.onnx.weights.lossy_exports import lossy_export_warnings
+from itercast_tracegen.onnx.weights.parameters import Weights, find_weights
+from itercast_tracegen.onnx.weights.views import read_weights_in_place
 from itercast_tracegen.optimizers import DEFAULT_OPTIMIZER
 from itercast_tracegen.options import ExportOptions, Progress
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from itercast_tracegen.onnx.cost_rules.operators import plan_of
 from itercast_tracegen.onnx.program import Op, Value
-from itercast_tracegen.onnx.rules import plan_of
 
 
 def _differentiable_inputs(op: Op) -> list[Value]:

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from itercast_schemas.nodes import Shape, TensorRole
-from itercast_tracegen.onnx import matrix_rules
+from itercast_tracegen.onnx.cost_rules import products as matrix_rules
+from itercast_tracegen.onnx.cost_rules.operators import RESHAPES
+from itercast_tracegen.onnx.forward_graph.operator_results import evaluate
 from itercast_tracegen.onnx.model_file import read_tensor
-from itercast_tracegen.onnx.operator_results import evaluate
 from itercast_tracegen.onnx.program import Op, Value
-from itercast_tracegen.onnx.rules import RESHAPES
 
 Array: TypeAlias = NDArray[Any]
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 
 from itercast_schemas.errors import ExportError
+from itercast_tracegen.onnx.cost_rules.operators import FAKE_QUANTIZE
 from itercast_tracegen.onnx.program import Op, some_names
-from itercast_tracegen.onnx.rules import FAKE_QUANTIZE
 
 # ONNX's and onnxruntime's names, such as QLinearAdd, QGemm, MatMulInteger and DynamicQuantizeLSTM.
 _QUANTIZED = re.compile(r"^Q[A-Z]|Integer|[Qq]uantize|NBits|Bnb4|FpQ4")

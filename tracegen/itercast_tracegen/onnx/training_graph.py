@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 
 from itercast_schemas.nodes import OperatorKind, Phase, TensorRole
 from itercast_tracegen.builder import GraphBuilder
+from itercast_tracegen.onnx.cost_rules.kernels import BackwardStep, Kernel, streaming
+from itercast_tracegen.onnx.cost_rules.operators import JOINED_WEIGHTS, plan_of
 from itercast_tracegen.onnx.gradient_paths import reached_from
-from itercast_tracegen.onnx.kernels import BackwardStep, Kernel, streaming
 from itercast_tracegen.onnx.program import Op, Value
-from itercast_tracegen.onnx.rules import JOINED_WEIGHTS, plan_of
 
 
 def in_order_of_need(ops: list[Op]) -> list[Op]:

@@ -12,19 +12,19 @@ from itercast_schemas.layout import Group, Layout
 from itercast_schemas.trace import Graph, Provenance, Trace
 from itercast_tracegen.optimizers import DEFAULT_OPTIMIZER
 from itercast_tracegen.options import ExportOptions, Progress
-from itercast_tracegen.pytorch.borrowed_module import without_wrappers
-from itercast_tracegen.pytorch.events import Recording
+from itercast_tracegen.pytorch.cost_rules.solvers import solver_warnings
 from itercast_tracegen.pytorch.graph import LOCAL, Naming, Times, assemble, gaps_in
-from itercast_tracegen.pytorch.inputs import Inputs, apply_options
 from itercast_tracegen.pytorch.kernel_times import describe_device, device_named, measure
-from itercast_tracegen.pytorch.losses import resolve_loss
-from itercast_tracegen.pytorch.memory import Budget, OverBudgetError
+from itercast_tracegen.pytorch.model.borrowed_module import without_wrappers
+from itercast_tracegen.pytorch.model.inputs import Inputs, apply_options
+from itercast_tracegen.pytorch.model.losses import resolve_loss
 from itercast_tracegen.pytorch.process_state import reseed
 from itercast_tracegen.pytorch.provenance import provenance_of
-from itercast_tracegen.pytorch.solver_rules import solver_warnings
+from itercast_tracegen.pytorch.recording.events import Recording
+from itercast_tracegen.pytorch.recording.memory_budget import Budget, OverBudgetError
+from itercast_tracegen.pytorch.recording.weightless_mode import ValuesNeededError
 from itercast_tracegen.pytorch.step import Rank, Step
 from itercast_tracegen.pytorch.user_errors import short_location, some_of, source_lines, user_code
-from itercast_tracegen.pytorch.weightless_mode import ValuesNeededError
 
 _CPU = torch.device("cpu")
 Source: TypeAlias = Callable[[Budget | None], tuple[nn.Module, Any]]

@@ -12,13 +12,13 @@ from torch import nn
 from itercast_schemas.errors import ConfigError, ExportError
 from itercast_schemas.trace import Trace
 from itercast_tracegen.options import ExportOptions, Progress
-from itercast_tracegen.pytorch.borrowed_module import without_wrappers
 from itercast_tracegen.pytorch.capture import Capture, capture
-from itercast_tracegen.pytorch.factory_call import build
-from itercast_tracegen.pytorch.import_path import LoadedFunction, imports_of, load_factory
+from itercast_tracegen.pytorch.distributed.world_queries import world_queries
+from itercast_tracegen.pytorch.model.borrowed_module import without_wrappers
+from itercast_tracegen.pytorch.model.factory import build
+from itercast_tracegen.pytorch.model.import_path import LoadedFunction, imports_of, load_factory
 from itercast_tracegen.pytorch.process_state import isolated
 from itercast_tracegen.pytorch.step import Rank
-from itercast_tracegen.pytorch.world_queries import world_queries
 
 # The package `distributed` is imported only where it is needed, because that takes a second.
 

@@ -20,7 +20,7 @@ from itercast_schemas.nodes import (
 )
 from itercast_schemas.trace import Graph
 from itercast_tracegen.builder import GraphBuilder
-from itercast_tracegen.pytorch.events import (
+from itercast_tracegen.pytorch.recording.events import (
     DATA_RANKS,
     Allocation,
     Exchange,

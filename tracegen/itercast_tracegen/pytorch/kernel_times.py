@@ -8,10 +8,10 @@ import torch
 
 from itercast_schemas.errors import ConfigError, ExportError
 from itercast_tracegen.optimizers import OPTIMIZERS
-from itercast_tracegen.pytorch.clocks import timed
-from itercast_tracegen.pytorch.events import GradientReady, Recording
 from itercast_tracegen.pytorch.graph import Times
-from itercast_tracegen.pytorch.memory import Budget
+from itercast_tracegen.pytorch.recording.clocks import timed
+from itercast_tracegen.pytorch.recording.events import GradientReady, Recording
+from itercast_tracegen.pytorch.recording.memory_budget import Budget
 from itercast_tracegen.pytorch.step import Step
 from itercast_tracegen.pytorch.tensors import TORCH_DTYPES
 

@@ -10,8 +10,8 @@ import torch
 from itercast_schemas.nodes import TensorRole
 from itercast_schemas.trace import Provenance
 from itercast_tracegen.optimizers import DEFAULT_OPTIMIZER
-from itercast_tracegen.pytorch.borrowed_module import without_wrappers
-from itercast_tracegen.pytorch.events import Recording
+from itercast_tracegen.pytorch.model.borrowed_module import without_wrappers
+from itercast_tracegen.pytorch.recording.events import Recording
 from itercast_tracegen.pytorch.step import Step, autocast_dtype
 from itercast_tracegen.pytorch.tensors import dtype_name
 

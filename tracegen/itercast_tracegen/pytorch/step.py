@@ -14,24 +14,25 @@ from itercast_schemas.errors import ConfigError, ExportError
 from itercast_schemas.garbage_collector import collector_paused
 from itercast_schemas.nodes import TensorRole
 from itercast_tracegen.options import ExportOptions, Progress
-from itercast_tracegen.pytorch import gpu_operators, internals
-from itercast_tracegen.pytorch.attention import Attention
+from itercast_tracegen.pytorch import internals
 from itercast_tracegen.pytorch.autocast import cuda_autocast_on_cpu
-from itercast_tracegen.pytorch.borrowed_module import StandIns, borrowed, freeze
-from itercast_tracegen.pytorch.checkpointing import recomputing_blocks
-from itercast_tracegen.pytorch.ddp_wrappers import add_wrappers
-from itercast_tracegen.pytorch.events import DATA_RANKS, Communicator, Recording
-from itercast_tracegen.pytorch.inputs import Inputs
-from itercast_tracegen.pytorch.losses import Loss, as_scalar
-from itercast_tracegen.pytorch.memory import Budget, OverBudgetError
-from itercast_tracegen.pytorch.module_tracker import Attribution
+from itercast_tracegen.pytorch.distributed.ddp_wrappers import add_wrappers
+from itercast_tracegen.pytorch.gpu_kernels import replacements as gpu_operators
+from itercast_tracegen.pytorch.gpu_kernels.attention import Attention
+from itercast_tracegen.pytorch.gpu_kernels.sync_norms import synchronized_norms
+from itercast_tracegen.pytorch.hugging_face.slow_paths import reporting_slow_paths
+from itercast_tracegen.pytorch.model.borrowed_module import StandIns, borrowed, freeze
+from itercast_tracegen.pytorch.model.checkpointing import recomputing_blocks
+from itercast_tracegen.pytorch.model.inputs import Inputs
+from itercast_tracegen.pytorch.model.losses import Loss, as_scalar
 from itercast_tracegen.pytorch.process_state import reseed
-from itercast_tracegen.pytorch.recorder import Recorder
-from itercast_tracegen.pytorch.slow_paths import reporting_slow_paths
-from itercast_tracegen.pytorch.sync_norms import synchronized_norms
+from itercast_tracegen.pytorch.recording.events import DATA_RANKS, Communicator, Recording
+from itercast_tracegen.pytorch.recording.memory_budget import Budget, OverBudgetError
+from itercast_tracegen.pytorch.recording.module_tracker import Attribution
+from itercast_tracegen.pytorch.recording.recorder import Recorder
+from itercast_tracegen.pytorch.recording.weightless_mode import ValuesNeededError, Weightless
 from itercast_tracegen.pytorch.tensors import TORCH_DTYPES
 from itercast_tracegen.pytorch.user_errors import user_code
-from itercast_tracegen.pytorch.weightless_mode import ValuesNeededError, Weightless
 
 _CPU = torch.device("cpu")
 _DDP = nn.parallel.DistributedDataParallel

@@ -9,9 +9,9 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from itercast_tracegen.pytorch import internals as torch_internals
+from itercast_tracegen.pytorch.cost_rules.kinds import STREAMING_KINDS
 from itercast_tracegen.pytorch.distributed import internals, operators
 from itercast_tracegen.pytorch.distributed.world import fake_world
-from itercast_tracegen.pytorch.operator_kinds import STREAMING_KINDS
 from tracegen.pytorch.distributed import models
 
 

@@ -13,11 +13,11 @@ from torch.distributed import get_backend, is_initialized
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import parallelize_module
-from tracegen.pytorch.distributed.test_as_written import export, raw
 
 import itercast
 from tracegen.pytorch.distributed import models
 from tracegen.pytorch.distributed.models import collectives, gradient_axes
+from tracegen.pytorch.distributed.test_own_parallelism import export, raw
 from tracegen.pytorch.helpers import Model
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed.nn.functional:FutureWarning")

@@ -9,12 +9,12 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from tracegen.pytorch.distributed.test_as_written import export
 
 import itercast
 from itercast_schemas.anonymizer import anonymized
 from itercast_schemas.checks import check_trace
 from tracegen.pytorch.distributed.models import collectives, gradient_axes, waits_for
+from tracegen.pytorch.distributed.test_own_parallelism import export
 from tracegen.pytorch.helpers import Model, kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore:You passed find_unused_parameters")

@@ -12,10 +12,10 @@ from itercast_schemas.nodes import CollectiveKind, OperatorKind
 from itercast_tracegen import costs
 from itercast_tracegen.pytorch.distributed import internals, operators
 from itercast_tracegen.pytorch.distributed.operators import Signature
-from itercast_tracegen.pytorch.events import Allocation, Communicator, Exchange, Wait
 from itercast_tracegen.pytorch.operators import Call
 from itercast_tracegen.pytorch.process_state import patched
-from itercast_tracegen.pytorch.recorder import Recorder
+from itercast_tracegen.pytorch.recording.events import Allocation, Communicator, Exchange, Wait
+from itercast_tracegen.pytorch.recording.recorder import Recorder
 from itercast_tracegen.pytorch.tensors import Form, dtype_name, operands, total_bytes
 
 

@@ -9,7 +9,7 @@ from itercast_schemas.nodes import (
     Send,
     TensorRole,
 )
-from itercast_tracegen.pytorch.events import Allocation, Exchange, Kernel, Recording
+from itercast_tracegen.pytorch.recording.events import Allocation, Exchange, Kernel, Recording
 
 _SUMMING = MATRIX_KINDS | {OperatorKind.REDUCTION}
 _COPYING = (OperatorKind.COPY, OperatorKind.ELEMENTWISE)

@@ -8,8 +8,13 @@ from itercast_schemas.nodes import CollectiveKind, Peer
 from itercast_tracegen.pytorch.capture import Capture
 from itercast_tracegen.pytorch.distributed.grid import WORLD, Grid, disjoint_families
 from itercast_tracegen.pytorch.distributed.rank import DistributedRank
-from itercast_tracegen.pytorch.events import DATA_RANKS, Communicator, Exchange, GradientReady
 from itercast_tracegen.pytorch.graph import LOCAL
+from itercast_tracegen.pytorch.recording.events import (
+    DATA_RANKS,
+    Communicator,
+    Exchange,
+    GradientReady,
+)
 
 _MESH_DIMENSION = "mesh_"
 

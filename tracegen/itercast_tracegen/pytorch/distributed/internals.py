@@ -15,9 +15,9 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, _redistribute, debug, placement_types
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from itercast_tracegen.pytorch.events import Communicator
 from itercast_tracegen.pytorch.internals import outside_dispatch_modes
 from itercast_tracegen.pytorch.process_state import patched
+from itercast_tracegen.pytorch.recording.events import Communicator
 
 FakeWork: Any = _distributed_c10d.FakeWork
 FAKE_BACKEND = "fake"

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from itercast_schemas.nodes import CollectiveKind, Receive, Send
-from itercast_tracegen.pytorch.events import ExchangeKind
 from itercast_tracegen.pytorch.operators import Call
+from itercast_tracegen.pytorch.recording.events import ExchangeKind
 from itercast_tracegen.pytorch.tensors import Form
 
 _ALL_REDUCE, _ALL_TO_ALL = CollectiveKind.ALL_REDUCE, CollectiveKind.ALL_TO_ALL

@@ -24,7 +24,7 @@ from itercast_tracegen.pytorch.distributed.replicas import find_replicas, sizes_
 from itercast_tracegen.pytorch.distributed.tensor_parallel import CaptureRank
 from itercast_tracegen.pytorch.distributed.uneven_all_to_all import level_all_to_alls
 from itercast_tracegen.pytorch.distributed.world import fake_world
-from itercast_tracegen.pytorch.events import Communicator, Recording
+from itercast_tracegen.pytorch.recording.events import Communicator, Recording
 
 _TRIAL_RANKS = 2
 _ALWAYS_WHOLE_RANKS = 8

@@ -10,15 +10,15 @@ from torch.distributed.tensor import DTensor
 
 from itercast_schemas.errors import ExportError
 from itercast_tracegen.pytorch import internals as torch_internals
-from itercast_tracegen.pytorch.attention import ATTENTION
-from itercast_tracegen.pytorch.borrowed_module import matching
 from itercast_tracegen.pytorch.distributed import dtensors, internals
 from itercast_tracegen.pytorch.distributed.collectives import Exchanges
 from itercast_tracegen.pytorch.distributed.streams import Streams
-from itercast_tracegen.pytorch.events import Communicator
-from itercast_tracegen.pytorch.gpu_operators import RMS_NORM
+from itercast_tracegen.pytorch.gpu_kernels.attention import ATTENTION
+from itercast_tracegen.pytorch.gpu_kernels.replacements import RMS_NORM
+from itercast_tracegen.pytorch.model.borrowed_module import matching
 from itercast_tracegen.pytorch.process_state import patched
-from itercast_tracegen.pytorch.recorder import Recorder
+from itercast_tracegen.pytorch.recording.events import Communicator
+from itercast_tracegen.pytorch.recording.recorder import Recorder
 from itercast_tracegen.pytorch.user_errors import some_of
 
 Sharder: TypeAlias = Callable[[nn.Module], None]

@@ -8,7 +8,7 @@ from itercast_schemas.nodes import CollectiveKind
 from itercast_tracegen.pytorch.distributed.data_flow import reduced_by_model, sign_of_sharding
 from itercast_tracegen.pytorch.distributed.grid import Grid
 from itercast_tracegen.pytorch.distributed.inferred_layout import Recorded
-from itercast_tracegen.pytorch.events import Communicator, Exchange, Recording
+from itercast_tracegen.pytorch.recording.events import Communicator, Exchange, Recording
 from itercast_tracegen.pytorch.user_errors import some_of
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.cpu import Event, Stream
 
-from itercast_tracegen.pytorch.events import Mark, Wait
 from itercast_tracegen.pytorch.process_state import patched
-from itercast_tracegen.pytorch.recorder import Recorder
+from itercast_tracegen.pytorch.recording.events import Mark, Wait
+from itercast_tracegen.pytorch.recording.recorder import Recorder
 
 
 class Streams:

@@ -20,8 +20,8 @@ from itercast_tracegen.pytorch.distributed.grid import Grid
 from itercast_tracegen.pytorch.distributed.rank import DistributedRank, Sharder
 from itercast_tracegen.pytorch.distributed.uneven_all_to_all import level_all_to_alls
 from itercast_tracegen.pytorch.distributed.world import fake_world
-from itercast_tracegen.pytorch.events import DATA_RANKS, Exchange, GradientReady
 from itercast_tracegen.pytorch.graph import LOCAL
+from itercast_tracegen.pytorch.recording.events import DATA_RANKS, Exchange, GradientReady
 
 CaptureRank: TypeAlias = Callable[[DistributedRank], Capture]
 

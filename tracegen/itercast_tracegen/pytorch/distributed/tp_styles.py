@@ -21,7 +21,7 @@ from itercast_schemas.errors import ConfigError, unknown_name
 from itercast_schemas.layout import TENSOR_PARALLEL
 from itercast_tracegen.options import TensorParallelStyles
 from itercast_tracegen.pytorch.distributed.rank import Sharder
-from itercast_tracegen.pytorch.import_path import load_factory
+from itercast_tracegen.pytorch.model.import_path import load_factory
 from itercast_tracegen.pytorch.user_errors import some_of, user_code
 
 _STYLES: dict[str, Callable[[], ParallelStyle]] = {

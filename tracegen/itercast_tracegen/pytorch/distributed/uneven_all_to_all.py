@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from itercast_schemas.nodes import CollectiveKind
-from itercast_tracegen.pytorch.events import Communicator, Exchange, Recording
+from itercast_tracegen.pytorch.recording.events import Communicator, Exchange, Recording
 
 _UNEVEN = "The ranks' buffers differ in an all-to-all. It is timed as if all had the largest."
 

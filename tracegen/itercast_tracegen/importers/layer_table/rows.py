@@ -1,0 +1,163 @@
+"""Reads the rows of a layer table."""
+
+import re
+from collections import Counter
+from decimal import Decimal
+from itertools import islice
+from typing import NamedTuple
+
+from itercast_schemas.errors import ExportError
+from itercast_schemas.limits import MAX_NODES
+from itercast_tracegen.importers.layer_table.columns import (
+    HEADER,
+    REQUIRED,
+    UNITS,
+    Column,
+    check_other_columns,
+    header_score,
+    read_columns,
+)
+from itercast_tracegen.importers.layer_table.numbers import check_commas, decimal_mark, number
+from itercast_tracegen.importers.layer_table.totals import find_totals
+from itercast_tracegen.importers.spreadsheet import TOTALS, Row, from_cell, read_sheet, readings
+
+# A row becomes a forward pass, a backward pass, a reduction and an update.
+_MOST_ROWS = MAX_NODES // 4
+_LINE_WITH_A_DIGIT = re.compile(r"\d.*")
+_OR_A_LAYER = (
+    "A total would count those layers twice, so delete it. "
+    "If it is a layer, put an apostrophe before its name."
+)
+
+
+class LayerRow(NamedTuple):
+    name: str
+    forward_s: float
+    backward_s: float
+    gradient_bytes: int
+    update_s: float
+    activation_bytes: int | None
+    """None where the table does not say."""
+
+
+def read_layer_rows(text: str) -> tuple[list[LayerRow], list[str]]:
+    """The layers in forward order, and warnings for whatever was passed over."""
+    if next(islice(_LINE_WITH_A_DIGIT.finditer(text), _MOST_ROWS, None), None):
+        raise ExportError(
+            f"a layer table can have {_MOST_ROWS:,} rows, for the limit of {MAX_NODES:,} nodes, "
+            "and this file has more. Merge neighbouring layers."
+        )
+    sheet = read_sheet(text, header_score)
+    if sheet is None:
+        raise ExportError(f"not a trace, an ONNX model, or a layer table with the header {HEADER}.")
+    columns = read_columns(sheet.header)
+    rows = [row for row in sheet.rows if _is_layer(row, sheet.header, columns)]
+    if not rows:
+        raise ExportError("the table has a header and no layers.")
+    _check_lengths(rows, sheet.header)
+    if sheet.delimiter == ",":
+        check_commas(rows, columns)
+    warnings = check_other_columns(sheet.header, rows, columns)
+    mark = decimal_mark(rows, [columns[key] for key in UNITS if key in columns], sheet.delimiter)
+    values = [_values(row, columns, mark) for row in rows]
+    names = [row.cell(columns["name"].place) for row in rows]
+    _check_totals(rows, names, values)
+    warnings += [
+        f"Line {row.line} stands above the header and holds numbers. "
+        "If it is a layer, move it below the header."
+        for row in sheet.titles
+        if sum(bool(readings(cell)) for cell in row.cells) > 2
+    ]
+    if marked := [row.line for row in rows if re.match(r"#(?! ?\d)", row.cells[0])]:
+        warnings.append(
+            f"Line {marked[0]} starts with # and has a layer's numbers, so it counts as a layer. "
+            "To leave such a row out, delete it."
+        )
+    layers = [_layer(name, each, columns) for name, each in zip(names, values, strict=True)]
+    return _with_distinct_names(layers), warnings
+
+
+def _is_layer(row: Row, header: Row, columns: dict[str, Column]) -> bool:
+    if row.cells[0].startswith("#"):
+        # With one number amiss it is a faulty layer, which must not vanish as a comment.
+        return sum(bool(readings(row.cell(columns[key].place))) for key in REQUIRED) > 1
+    return row.cells != header.cells
+
+
+def _check_lengths(rows: list[Row], header: Row) -> None:
+    titled = max(place for place, title in enumerate(header.cells) if title) + 1
+    for row in rows:
+        if any(row.cells[titled:]):
+            raise ExportError(
+                f"line {row.line} has more cells than the header's {titled}. "
+                "A name or a number with a comma in it needs quotes."
+            )
+
+
+def _values(row: Row, columns: dict[str, Column], mark: str | None) -> dict[str, Decimal]:
+    """Without the optional cells that are empty."""
+    name = row.cell(columns["name"].place)
+    if not name:
+        raise ExportError(f"line {row.line} has no name.")
+    values = {}
+    for key, column in columns.items():
+        cell = row.cell(column.place)
+        if key in REQUIRED or (cell and key != "name"):
+            try:
+                values[key] = number(cell, column, mark)
+            except ExportError as cause:
+                raise ExportError(f"line {row.line} ({name}), {column.title}: {cause}") from None
+    return values
+
+
+def _check_totals(rows: list[Row], names: list[str], values: list[dict[str, Decimal]]) -> None:
+    for place, parts in find_totals([[each.get(k, Decimal(0)) for k in UNITS] for each in values]):
+        # Among l3, l4 and l5, a sum is chance, unless it sums up the whole table.
+        stems = {re.sub(r"\d+", "0", names[row]) for row in (place, *parts)}
+        is_chance = len(stems) == 1 and len(parts) < len(rows) - 1
+        if not is_chance and not _is_declared_a_layer(names[place]):
+            lines = f"lines {rows[parts[0]].line} to {rows[parts[-1]].line}"
+            raise ExportError(
+                f"line {rows[place].line} ({names[place]}) looks like a total: its numbers are the "
+                f"sums of {'all other rows' if place in parts else lines}. {_OR_A_LAYER}"
+            )
+    # The values cannot show a total of one layer, or one that is out of date.
+    place = max(reversed(range(len(rows))), key=lambda n: values[n]["forward"])
+    others = values[:place] + values[place + 1 :]
+    if others and re.fullmatch(TOTALS, names[place]):
+        total = values[place]
+        if others == [total] or all(
+            total[key] > max(each[key] for each in others) for key in REQUIRED
+        ):
+            raise ExportError(
+                f"line {rows[place].line} ({names[place]}) looks like a total, by its name and "
+                f"its size. {_OR_A_LAYER}"
+            )
+
+
+def _is_declared_a_layer(name: str) -> bool:
+    return name.startswith("'") and not name.endswith("'")
+
+
+def _layer(name: str, values: dict[str, Decimal], columns: dict[str, Column]) -> LayerRow:
+    amounts = {key: value * columns[key].factor for key, value in values.items()}
+    return LayerRow(
+        name=from_cell(name),
+        forward_s=float(amounts["forward"]),
+        backward_s=float(amounts["backward"]),
+        gradient_bytes=round(amounts["gradient"]),
+        update_s=float(amounts.get("update", 0)),
+        activation_bytes=round(amounts["activation"]) if "activation" in amounts else None,
+    )
+
+
+def _with_distinct_names(layers: list[LayerRow]) -> list[LayerRow]:
+    """Results name gradients by their layer, so two layers cannot share a name."""
+    counts = Counter(layer.name for layer in layers)
+    named = []
+    for count, layer in enumerate(layers, start=1):
+        name = layer.name
+        while counts[name] > (name == layer.name):
+            name += f"#{count}"
+        named.append(layer._replace(name=name))
+    return named

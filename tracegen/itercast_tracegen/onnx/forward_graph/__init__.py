@@ -1,0 +1,1 @@
+"""Turns the file's graph into a flat list of operators with static shapes."""

@@ -1,0 +1,1 @@
+"""Recovers the model's parameters from the tensors that the file stores."""

@@ -1,0 +1,1 @@
+"""The user's model: how it is loaded and built, and its inputs and loss."""

@@ -1,0 +1,1 @@
+"""Watches torch's dispatcher during a step, and lists what happens as events."""

@@ -1,0 +1,211 @@
+"""Runs operators without the values of weights and activations.
+
+Masks, positions and lengths steer a model's code, so a small result that depends only on known
+values is computed. Every other result is a fake tensor: a shape with no memory.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from itercast_tracegen.pytorch import internals
+from itercast_tracegen.pytorch.operators import Call, names
+from itercast_tracegen.pytorch.process_state import patched
+from itercast_tracegen.pytorch.recording.shapes import CTC_LOSS_FROM_LISTS, Operand, ShapeInference
+from itercast_tracegen.pytorch.tensors import Form, is_sparse, map_tensors
+
+_MOST_REAL_FLOAT_BYTES = 2**20
+_MOST_REAL_INTEGER_BYTES = 2**25
+_SPARSE_QUERIES = names("_nnz sparse_dim dense_dim is_coalesced _coalesced_")
+_SPARSE_GRADIENT_OPERATORS = names("clone _to_copy add add_")
+_LOOK_UPS = names("embedding _embedding_bag _embedding_bag_forward_only")
+
+
+class ValuesNeededError(Exception):
+    """The model cannot go on without values that a weightless run does not have."""
+
+
+def is_worth_computing(form: Form) -> bool:
+    is_float = form.dtype.is_floating_point or form.dtype.is_complex
+    return form.size_bytes <= (_MOST_REAL_FLOAT_BYTES if is_float else _MOST_REAL_INTEGER_BYTES)
+
+
+def sparse_rows(rows: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """A sparse gradient of `rows` rows. Its values are never touched, so they take no memory."""
+    indices = torch.zeros(1, rows, dtype=torch.int64)
+    values = torch.empty(rows, *shape[1:], dtype=dtype)
+    return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False)
+
+
+class Weightless:
+    def __init__(self) -> None:
+        self._fakes = internals.Fakes()
+        self._inference = ShapeInference(self._fakes)
+        # Real memory into which unknown values were written, so that what it holds is stale.
+        self._stale: WeakSet[torch.UntypedStorage] = WeakSet()
+        self._refusal: ValuesNeededError | None = None
+
+    def fake(self, form: Form) -> Tensor:
+        return self._fakes.from_meta(form.empty("meta"))
+
+    def knows(self, tensor: Tensor) -> bool:
+        """Whether the tensor holds the values that a real run would give it."""
+        tensor = internals.local_part(tensor)
+        if internals.is_fake(tensor) or is_sparse(tensor):
+            return False
+        return tensor.untyped_storage() not in self._stale
+
+    def forget(self, written: list[Tensor]) -> None:
+        """Unknown values were written into these."""
+        self._stale.update(t.untyped_storage() for t in written if not internals.is_fake(t))
+
+    @contextmanager
+    def guarding_values(self) -> Iterator[None]:
+        """Watch the ways to read values that bypass the dispatcher, and swallowed refusals."""
+        with (
+            patched(Tensor, "tolist", self._guarded(Tensor.tolist)),
+            patched(Tensor, "numpy", self._guarded(Tensor.numpy)),
+        ):
+            try:
+                yield
+            except Exception:
+                if self._refusal is None:
+                    raise
+        if self._refusal is not None:
+            raise self._refusal
+
+    def run(self, call: Call) -> Any:
+        facts = call.facts
+        if facts.is_view or facts.changes_form:
+            return self._run_view(call)
+        if any(map(is_sparse, call.inputs)):
+            return self._run_sparse(call)
+        if all(map(self.knows, call.read())):
+            return self._run_known(call)
+        if facts.name == "_embedding_bag_backward" and call["sparse"]:
+            shape = (call["num_weights"], call["grad"].shape[1])
+            return sparse_rows(
+                self.rows_used(call["indices"], call["padding_idx"]), shape, call["grad"].dtype
+            )
+        if facts.name in _LOOK_UPS:
+            self._check_indices(call["indices"], len(call["weight"]))
+        return self._run_unknown(self._with_known_sizes(call))
+
+    def rows_used(self, indices: Tensor, padding_index: int | None) -> int:
+        if padding_index is None or padding_index < 0 or not self.knows(indices):
+            return indices.numel()
+        return int((indices != padding_index).sum())
+
+    def _run_view(self, call: Call) -> Any:
+        if not any(map(internals.is_fake, call.inputs)):
+            return call.run()
+        if call.facts.is_view and len(call.inputs) == 1:
+            return self._fakes.view(call.op, call.args, call.kwargs)
+        if not all(map(internals.is_fake, call.inputs)):
+            self._refuse(f"{call.facts.name} needs real tensors")
+        return call.run()
+
+    def _run_known(self, call: Call) -> Any:
+        if call.facts.written:
+            return call.run()
+        try:
+            results = self._inference.results(call)
+        except Exception:
+            # The real kernel either has the values that inference lacked, or the better message.
+            results = None
+        if not all(map(is_worth_computing, _forms(results))):
+            return self._materialize(results, call)
+        if call.facts.reads_only_shapes and call.inputs:
+            return call.op(_blank(call), *call.args[1:], **call.kwargs)
+        return call.run()
+
+    def _run_unknown(self, call: Call) -> Any:
+        try:
+            results = self._inference.results(call)
+        except internals.VALUES_NEEDED:
+            reads_scalar = call.facts.name == "_local_scalar_dense"
+            self._refuse(
+                "a tensor's value is read" if reads_scalar else f"{call.facts.name} needs values"
+            )
+        self.forget(call.mutated())
+        return self._materialize(results, call)
+
+    def _run_sparse(self, call: Call) -> Any:
+        """Autograd copies, casts and adds the gradients of embeddings. The rest needs values."""
+        if call.facts.name in _SPARSE_QUERIES:
+            return call.run()
+        sparse = [tensor for tensor in call.inputs if is_sparse(tensor)]
+        are_rows = all(tensor.is_sparse and tensor.dense_dim() for tensor in sparse)
+        if call.facts.name not in _SPARSE_GRADIENT_OPERATORS or not are_rows:
+            self._refuse(f"{call.facts.name} of a sparse tensor needs values")
+        if len(sparse) < len(call.inputs):
+            return self._run_unknown(call)
+        rows = sum(len(internals.sparse_values(tensor)) for tensor in sparse)
+        result = sparse_rows(rows, tuple(sparse[0].shape), call["dtype"] or sparse[0].dtype)
+        return sparse[0].copy_(result) if call.facts.written else result
+
+    def _materialize(self, result: Any, call: Call) -> Any:
+        if isinstance(result, Form):
+            return self.fake(result)
+        if isinstance(result, Operand):
+            tensor = call.inputs[result.position]
+            # An `out=` argument takes the result's shape.
+            return (
+                tensor if tensor.shape == result.form.shape else tensor.resize_(result.form.shape)
+            )
+        if isinstance(result, list | tuple):
+            return type(result)(self._materialize(part, call) for part in result)
+        return result
+
+    def _with_known_sizes(self, call: Call) -> Call:
+        """An equivalent call that shows inference the sizes that known masks and lengths give."""
+        if call.facts.name == "index":
+            indices: list[Tensor | None] = []
+            for index in call["indices"]:
+                is_mask = index is not None and index.dtype is torch.bool and self.knows(index)
+                indices += index.nonzero().unbind(1) if is_mask else [index]
+            return Call(call.op, (call.args[0], indices), {})
+        if call.facts.name == "_ctc_loss" and all(map(self.knows, call.inputs[2:])):
+            lengths = map_tensors(call.args[2:], Tensor.tolist)
+            return Call(CTC_LOSS_FROM_LISTS, (*call.args[:2], *lengths), call.kwargs)
+        return call
+
+    def _check_indices(self, indices: Tensor, rows: int) -> None:
+        """A real look-up would fail, as for a sequence that outruns the position table."""
+        if indices.numel() and self.knows(indices):
+            for index in map(int, indices.aminmax()):
+                if not 0 <= index < rows:
+                    raise IndexError(f"index {index} is outside an embedding table of {rows} rows")
+
+    def _guarded(self, read: Callable[..., Any]) -> Callable[..., Any]:
+        def guarded(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if not self.knows(tensor):
+                self._refuse("a tensor's values are read")
+            return read(tensor, *args, **kwargs)
+
+        return guarded
+
+    def _refuse(self, reason: str) -> NoReturn:
+        error = ValuesNeededError(reason)
+        self._refusal = self._refusal or error
+        raise error
+
+
+def _forms(result: Any) -> list[Form]:
+    if isinstance(result, Form):
+        return [result]
+    if isinstance(result, list | tuple):
+        return [form for part in result for form in _forms(part)]
+    return []
+
+
+def _blank(call: Call) -> Tensor:
+    """A real tensor that serves as well as the one that `zeros_like` or `new_ones` imitates."""
+    model = call.args[0]
+    if call.facts.name.startswith("new_"):
+        return torch.empty(0, dtype=model.dtype)
+    return Form.dense(tuple(model.shape), model.dtype, like=model).empty("cpu")
