@@ -15,7 +15,7 @@ _POLICIES = {
 
 
 def results(trace: itercast.Trace, system: itercast.System) -> dict[str, itercast.Result]:
-    """Only runnable plans: those that overlap iterations have a lower bound of their own."""
+    """Only runnable plans. They end within the iteration, so the tighter bound holds for them."""
     return {
         label: itercast.simulate(trace, system, fusion=fusion, scheduler=scheduler, runnable=True)
         for label, (fusion, scheduler) in _POLICIES.items()
@@ -44,7 +44,8 @@ def _table(title: str, by_workload: dict[str, dict[str, itercast.Result]]) -> st
     rows = []
     for workload, found in by_workload.items():
         reference_s = found[reference].iteration_s
-        times_s = [found[label].iteration_s for label in others] + [found[reference].lower_bound_s]
+        bound_s = found[reference].lower_bound_without_overlap_s
+        times_s = [*(found[label].iteration_s for label in others), bound_s]
         speedups = (f"{reference_s / time_s:.3f}" for time_s in times_s)
         rows.append([workload, f"{reference_s * 1e3:,.2f}", *speedups])
     return table([title, f"{reference}, ms", *others, "Bound"], rows)
