@@ -49,8 +49,8 @@ def network_caveats(replayed: Exported, system: System) -> Iterator[str]:
     exchanges = replayed.program.exchanges
     if len({each.group if each.kind else None for each in exchanges}) > 1:
         yield (
-            "ASTRA-sim runs one collective or send on a rank at a time, where itercast overlaps "
-            "those of different groups."
+            "itercast overlaps the collectives and sends of different groups. In ASTRA-sim, a "
+            "rank must finish one before it starts the next."
         )
     partial = {each.group for each in exchanges if each.kind and each.span.ranks < system.ranks}
     if partial and sum(dimension.size > 1 for dimension in system.dimensions) > 1:
@@ -64,7 +64,10 @@ def network_caveats(replayed: Exported, system: System) -> Iterator[str]:
             "exits, and may abort. By then every rank has ended."
         )
     if any(not each.kind and len(each.span.dimensions) > 1 for each in exchanges):
-        yield "In ASTRA-sim, a message across several dimensions pays only for the innermost."
+        yield (
+            "Some messages cross more than one dimension. ASTRA-sim times each on the first of "
+            "those alone, so its result can be lower than itercast's."
+        )
     kinds = {STAND_INS.get(each.kind, each.kind) for each in exchanges if each.kind}
     if CollectiveKind.BROADCAST in kinds:
         yield "ASTRA-sim does not simulate broadcasts, so they are written with itercast's times."

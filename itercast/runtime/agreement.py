@@ -6,8 +6,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from itercast.runtime.replica import some_of
 from itercast_schemas.errors import ConfigError
+from itercast_schemas.name_lists import some_of
 
 
 def raise_together(problem: str | None, group: dist.ProcessGroup) -> None:

@@ -11,12 +11,13 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from itercast.runtime import agreement, internals
-from itercast.runtime.bucket_layout import Schedule, fit
+from itercast.runtime.bucket_layout import BucketLayout, lay_out_buckets
 from itercast.runtime.hooks import Hooks
 from itercast.runtime.reducer import Reducer
-from itercast.runtime.replica import Replica, some_of
+from itercast.runtime.replica import Replica
 from itercast.runtime.streams import Streams, backend_for
 from itercast_schemas.errors import ConfigError, ItercastError
+from itercast_schemas.name_lists import some_of
 from itercast_schemas.plan import Plan, load_plan
 
 _PARAMETERS_UNDER_A_PLAN = WeakIdKeyDictionary()
@@ -64,17 +65,17 @@ def apply(
     """
     group = _group_or_world(process_group)
     with _on_device_of(model):
-        replica, schedule = _prepare_together(model, plan, grad_dtype, group)
+        replica, layout = _prepare_together(model, plan, grad_dtype, group)
         agreement.check_same("model", replica.describe(), group)
         options = [f"sync_buffers={bool(sync_buffers)}"]
-        agreement.check_same("plan", options + schedule.describe(), group)
-        _warn_of_unplanned(schedule)
+        agreement.check_same("plan", options + layout.describe(), group)
+        _warn_of_unplanned(layout)
         internals.broadcast_from_first(list(replica.tensors().values()), group)
-        numbers = (bucket.stream for bucket in schedule.planned)
+        numbers = (bucket.stream for bucket in layout.planned)
         streams = Streams(numbers, group, replica.device, agreement.fresh_name(group))
     undo = ExitStack()
     undo.callback(streams.close)
-    hooks = Hooks(replica, Reducer(replica, schedule, streams, group, sync_buffers))
+    hooks = Hooks(replica, Reducer(replica, layout, streams, group, sync_buffers))
     undo.callback(hooks.remove)
     for parameter in replica.trainable.values():
         _PARAMETERS_UNDER_A_PLAN[parameter] = True
@@ -102,7 +103,7 @@ def _on_device_of(model: object) -> torch.cuda.device:
 
 def _prepare_together(
     model: nn.Module, plan: object, grad_dtype: torch.dtype | str | None, group: dist.ProcessGroup
-) -> tuple[Replica, Schedule]:
+) -> tuple[Replica, BucketLayout]:
     try:
         prepared = _prepare(model, plan, grad_dtype, group)
     except ItercastError as problem:
@@ -114,7 +115,7 @@ def _prepare_together(
 
 def _prepare(
     model: nn.Module, plan: object, grad_dtype: torch.dtype | str | None, group: dist.ProcessGroup
-) -> tuple[Replica, Schedule]:
+) -> tuple[Replica, BucketLayout]:
     if not isinstance(plan, Plan | str | os.PathLike):
         raise ConfigError(
             f"the plan must be a Plan, such as simulate(...).plan, or the path of its file, "
@@ -128,11 +129,11 @@ def _prepare(
             f"NCCL cannot sum the sparse gradients of {some_of(sorted(replica.sparse))}. "
             "Set sparse=False, or use gloo."
         )
-    return replica, fit(load_plan(plan), replica, grad_dtype)
+    return replica, lay_out_buckets(load_plan(plan), replica, grad_dtype)
 
 
-def _warn_of_unplanned(schedule: Schedule) -> None:
-    if names := [name for bucket in schedule.unplanned for name in bucket.parameters]:
+def _warn_of_unplanned(layout: BucketLayout) -> None:
+    if names := [name for bucket in layout.unplanned for name in bucket.parameters]:
         warnings.warn(
             f"The plan lacks the trainable {some_of(names)}. That is right if they got no gradient "
             "in the export. If they get one, it is averaged after backward, without overlap.",

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 from itercast.runtime.buckets import Bucket, SparseBucket, gradient_dtype
-from itercast.runtime.replica import Replica, some_of
+from itercast.runtime.replica import Replica
 from itercast_schemas.errors import ConfigError, unknown_name
 from itercast_schemas.layout import DATA_PARALLEL
+from itercast_schemas.name_lists import some_of
 from itercast_schemas.nodes import CollectiveKind
 from itercast_schemas.plan import Launch, Plan, PlannedBucket
 
@@ -17,7 +18,7 @@ _GRAD_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bflo
 _PLAN_AGAIN = "Export this model as it is trained, and plan again."
 
 
-class Schedule(NamedTuple):
+class BucketLayout(NamedTuple):
     planned: list[Bucket]
     """In launch order."""
     unplanned: list[Bucket]
@@ -33,19 +34,21 @@ class Schedule(NamedTuple):
         ]
 
 
-def fit(plan: Plan, replica: Replica, grad_dtype: torch.dtype | str | None) -> Schedule:
+def lay_out_buckets(
+    plan: Plan, replica: Replica, grad_dtype: torch.dtype | str | None
+) -> BucketLayout:
     _check_runnable(plan)
-    fitter = _Fitter(replica, _as_dtype(grad_dtype))
+    maker = _BucketMaker(replica, _as_dtype(grad_dtype))
     planned = []
     stream = -1
     for number, entry in enumerate(plan.buckets):
         # Which stream is free would differ between ranks, so an open choice goes in turn.
         stream = (stream + 1) % plan.streams if entry.stream is None else entry.stream
         try:
-            planned.append(fitter.planned(entry, stream))
+            planned.append(maker.planned(entry, stream))
         except ConfigError as cause:
             raise ConfigError(f"bucket {number} does not fit the model: {cause}") from None
-    return Schedule(planned, fitter.unplanned(stream), plan.launch is Launch.READY)
+    return BucketLayout(planned, maker.unplanned(stream), plan.launch is Launch.READY)
 
 
 def _check_runnable(plan: Plan) -> None:
@@ -85,7 +88,7 @@ def _as_dtype(grad_dtype: torch.dtype | str | None) -> torch.dtype | None:
     return None
 
 
-class _Fitter:
+class _BucketMaker:
     def __init__(self, replica: Replica, sent_as: torch.dtype | None) -> None:
         self._replica, self._sent_as = replica, sent_as
         self._first_names = {id(each): name for name, each in replica.parameters.items()}
@@ -107,9 +110,8 @@ class _Fitter:
     def unplanned(self, stream: int) -> list[Bucket]:
         alike: dict[object, dict[str, nn.Parameter]] = defaultdict(dict)
         for name, parameter in self._unplaced.items():
-            alike[name if name in self._replica.sparse else self._dtype(parameter)][name] = (
-                parameter
-            )
+            kind = name if name in self._replica.sparse else self._dtype(parameter)
+            alike[kind][name] = parameter
         return [self._bucket(parameters, stream) for parameters in alike.values()]
 
     def _take(self, alias: str) -> tuple[str, nn.Parameter]:

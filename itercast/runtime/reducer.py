@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from itercast.runtime import internals
-from itercast.runtime.bucket_layout import Schedule
+from itercast.runtime.bucket_layout import BucketLayout
 from itercast.runtime.buckets import Bucket
 from itercast.runtime.replica import Replica
 from itercast.runtime.streams import Streams
@@ -33,18 +33,18 @@ class Reducer:
     def __init__(
         self,
         replica: Replica,
-        schedule: Schedule,
+        layout: BucketLayout,
         streams: Streams,
         group: dist.ProcessGroup,
         syncs_buffers: bool,
     ) -> None:
-        self._replica, self._schedule = replica, schedule
+        self._replica, self._layout = replica, layout
         self._streams, self._group = streams, group
         self._syncs_buffers = syncs_buffers
         self._device_module = torch.get_device_module(replica.device)
         self._bucket_of = {
             name: bucket
-            for bucket in schedule.planned + schedule.unplanned
+            for bucket in layout.planned + layout.unplanned
             for name in bucket.parameters
         }
         self._expected = Counter(list(replica.trainable))
@@ -70,7 +70,7 @@ class Reducer:
             self._outdated.add(bucket)
         if self._additions[name] == self._expected[name]:
             self._awaited[bucket] -= 1
-        if self.sending and self._schedule.overlaps_backward:
+        if self.sending and self._layout.overlaps_backward:
             self._launch_planned(all_of_them=False)
 
     def finish(self) -> None:
@@ -83,7 +83,7 @@ class Reducer:
         for bucket in outdated:
             self._transfers.pop(bucket).work.wait()
             self._launch(bucket)
-        for bucket in self._schedule.unplanned:
+        for bucket in self._layout.unplanned:
             if not used.isdisjoint(bucket.parameters):
                 self._launch(bucket)
         if self._syncs_buffers:
@@ -92,7 +92,7 @@ class Reducer:
         self._collect(used)
 
     def _launch_planned(self, *, all_of_them: bool) -> None:
-        planned = self._schedule.planned
+        planned = self._layout.planned
         while len(self._transfers) < len(planned):
             bucket = planned[len(self._transfers)]
             if self._awaited[bucket] and not all_of_them:
@@ -113,7 +113,7 @@ class Reducer:
 
         It travels on the user's group, so it does not queue behind the last buckets.
         """
-        trainable, planned = self._replica.trainable, self._schedule.planned
+        trainable, planned = self._replica.trainable, self._layout.planned
         own = [
             name in self._used_since_averaging and parameter.grad is not None
             for name, parameter in trainable.items()

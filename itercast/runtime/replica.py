@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from itercast.runtime import internals
 from itercast_schemas.errors import ConfigError
 
-_NAMES_SHOWN = 3
 _T = TypeVar("_T", bound=Tensor)
 
 
@@ -49,11 +48,6 @@ class Replica:
                     f"{name} was {change} after the plan was applied. "
                     "Call remove(), and apply a plan for the model as it is now."
                 )
-
-
-def some_of(names: list[str]) -> str:
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 def _form(parameter: Tensor) -> tuple[object, ...]:

@@ -3,6 +3,7 @@
 import math
 
 from itercast_schemas.nodes import MATRIX_KINDS, Cost, OperatorKind
+from itercast_schemas.roofline import roofline_s
 from itercast_simulator.compute.peaks import peak_flops_per_s, vector_peak
 from itercast_simulator.compute.products import padded_flops
 from itercast_simulator.system.model import Accelerator
@@ -16,27 +17,32 @@ _ATTENTION_BLOCK = 128
 
 
 def kernel_time_s(cost: Cost, accelerator: Accelerator) -> float:
-    memory_s = memory_time_s(cost.moved_bytes, accelerator)
     overhead_s = kernel_count(cost) * accelerator.kernel_overhead_s
-    peak = peak_flops_per_s(cost, accelerator)
+    flops: float = cost.flops
+    peak, efficiency = peak_flops_per_s(cost, accelerator), accelerator.matrix_efficiency
     if cost.kind is OperatorKind.ATTENTION and accelerator.attention_efficiency is not None:
-        arithmetic_s = _attention_flops(cost) / (peak * accelerator.attention_efficiency)
+        flops, efficiency = _attention_flops(cost), accelerator.attention_efficiency
     elif cost.kind not in MATRIX_KINDS:
-        arithmetic_s = cost.flops / peak
-    elif accelerator.multiprocessors is None or not _has_shape(cost):
-        arithmetic_s = cost.flops / (peak * accelerator.matrix_efficiency)
-    else:
+        efficiency = 1
+    elif accelerator.multiprocessors is not None and _has_shape(cost):
         arithmetic_s = min(
-            _tiled_flops(cost, accelerator) / (peak * accelerator.matrix_efficiency),
-            cost.flops / (min(peak, vector_peak(accelerator)) * _UNTILED_EFFICIENCY),
+            _tiled_flops(cost, accelerator) / (peak * efficiency),
+            flops / (min(peak, vector_peak(accelerator)) * _UNTILED_EFFICIENCY),
         )
+        memory_s = memory_time_s(cost.moved_bytes, accelerator)
         norm = arithmetic_s**_OVERLAP_NORM + memory_s**_OVERLAP_NORM
         return overhead_s + math.pow(norm, 1 / _OVERLAP_NORM)
-    return overhead_s + max(arithmetic_s, memory_s)
+    return overhead_s + roofline_s(
+        flops, peak * efficiency, cost.moved_bytes, _bytes_per_s(accelerator)
+    )
 
 
 def memory_time_s(moved_bytes: float, accelerator: Accelerator) -> float:
-    return moved_bytes / (accelerator.memory_bytes_per_s * accelerator.memory_efficiency)
+    return moved_bytes / _bytes_per_s(accelerator)
+
+
+def _bytes_per_s(accelerator: Accelerator) -> float:
+    return accelerator.memory_bytes_per_s * accelerator.memory_efficiency
 
 
 def kernel_count(cost: Cost) -> int:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from itercast_tracegen.onnx.cost_rules import products as matrix_rules
+from itercast_schemas.name_lists import some_of
+from itercast_tracegen.onnx.cost_rules import products
 from itercast_tracegen.onnx.mask_values import Array, MaskValues, flat_positions
-from itercast_tracegen.onnx.program import Op, Value, some_names
+from itercast_tracegen.onnx.program import Op, Value
 
 # Softmax gives a score this low no weight. A mask of -10,000 stays below it after scaling.
 _HIDDEN = -100
@@ -39,7 +40,7 @@ def mark_causal(ops: list[Op], folder: Path, opsets: Mapping[str, int]) -> list[
     if not unknown:
         return []
     return [
-        f"The attention mask depends on {some_names(unknown)}, whose contents are not at "
+        f"The attention mask depends on {some_of(unknown)}, whose contents are not at "
         "hand, so it is costed over the full square. If it is causal, export the model with "
         "is_causal=True, and keep its external data beside it."
     ]
@@ -47,7 +48,7 @@ def mark_causal(ops: list[Op], folder: Path, opsets: Mapping[str, int]) -> list[
 
 def _may_be_causal(value: Value, corner: Array) -> bool:
     """Whether it differs by query and by key, as padding does not, and is no score or weight."""
-    is_product = value.producer is not None and value.producer.type in matrix_rules.RULES
+    is_product = value.producer is not None and value.producer.type in products.RULES
     is_square = len(corner) == len(set(corner)) == 3 < value.elements
     return is_square and not (value.requires_grad or is_product)
 

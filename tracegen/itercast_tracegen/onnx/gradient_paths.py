@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
-from itercast_tracegen.onnx.cost_rules.operators import plan_of
+from itercast_tracegen.onnx.cost_rules.operators import kernels_of
 from itercast_tracegen.onnx.program import Op, Value
 
 
 def _differentiable_inputs(op: Op) -> list[Value]:
-    return [value for step in plan_of(op).backward for value in step.targets if value.is_float]
+    return [value for step in kernels_of(op).backward for value in step.targets if value.is_float]
 
 
 def reached_from(losses: Iterable[Value], ops: list[Op]) -> set[Value]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from itercast_schemas.nodes import Shape, TensorRole
-from itercast_tracegen.onnx.cost_rules import products as matrix_rules
+from itercast_tracegen.onnx.cost_rules import products
 from itercast_tracegen.onnx.cost_rules.operators import RESHAPES
 from itercast_tracegen.onnx.forward_graph.operator_results import evaluate
 from itercast_tracegen.onnx.model_file import read_tensor
@@ -69,7 +69,7 @@ class MaskValues:
             content = read_tensor(value.stored, self._folder)
         if content is not None:
             return content.reshape(-1).take(positions)
-        if op is None or op.type in matrix_rules.RULES or depth > _MAX_DEPTH:
+        if op is None or op.type in products.RULES or depth > _MAX_DEPTH:
             return None
         if op.type in RESHAPES or op.type == "Cast":
             return self.at(op.input(0), positions, depth)

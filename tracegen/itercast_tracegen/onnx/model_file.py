@@ -48,8 +48,15 @@ def _check_complete(model: onnx.ModelProto) -> None:
             raise ExportError(f"not an ONNX model, or a truncated one: it has no {name}.")
 
 
-def _check_text(message: Message) -> None:
+def _check_text(model: onnx.ModelProto) -> None:
     """protobuf hands over a string that is not UTF-8 as bytes, and raises nothing."""
+    for name, entry in _entries(model):
+        if isinstance(entry, bytes) and name != "doc_string":
+            raise ExportError(f"damaged: the {name} {entry[:40]!r} is not text.")
+
+
+def _entries(message: Message) -> Iterator[tuple[str, Message | str | bytes]]:
+    """The strings and messages at any depth, by field. `ListFields` would copy the weights."""
     for field in message.DESCRIPTOR.fields:
         if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE):
             continue
@@ -57,10 +64,9 @@ def _check_text(message: Message) -> None:
         if isinstance(content, Message) and not message.HasField(field.name):
             continue
         for entry in [content] if isinstance(content, Message | str | bytes) else content:
+            yield field.name, entry
             if isinstance(entry, Message):
-                _check_text(entry)
-            elif isinstance(entry, bytes) and field.name != "doc_string":
-                raise ExportError(f"damaged: the {field.name} {entry[:40]!r} is not text.")
+                yield from _entries(entry)
 
 
 def read_tensor(tensor: onnx.TensorProto, folder: Path) -> NDArray[Any] | None:
@@ -110,16 +116,6 @@ def external_files(path: Path) -> list[Path]:
         model = load_model(path)
     except ExportError:
         return []
-    external = filter(external_data_helper.uses_external_data, _tensors_in(model))
+    tensors = (entry for _, entry in _entries(model) if isinstance(entry, onnx.TensorProto))
+    external = filter(external_data_helper.uses_external_data, tensors)
     return [path.parent / name for name in dict.fromkeys(map(external_file, external)) if name]
-
-
-def _tensors_in(message: Message) -> Iterator[onnx.TensorProto]:
-    """At any depth: attributes, subgraphs and functions hold tensors too."""
-    if isinstance(message, onnx.TensorProto):
-        yield message
-        return
-    for field, content in message.ListFields():
-        if field.type == field.TYPE_MESSAGE:
-            for entry in [content] if isinstance(content, Message) else content:
-                yield from _tensors_in(entry)

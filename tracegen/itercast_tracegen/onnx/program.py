@@ -23,7 +23,6 @@ _DTYPES |= {f"{u}INT{n}": f"{u.lower()}int{n}" for u in ("", "U") for n in (8, 1
 _DTYPES |= {f"FLOAT8{n}": "fp8" for n in ("E4M3FN", "E4M3FNUZ", "E5M2", "E5M2FNUZ", "E8M0")}
 _DTYPES["FLOAT4E2M1"] = "fp4"
 _TYPE_NAMES = {number: name for name, number in TensorProto.DataType.items()}
-_MOST_NAMES_SHOWN = 3
 
 
 @dataclass(eq=False)
@@ -137,10 +136,3 @@ def needed_ops(ops: list[Op], outputs: Iterable[Value]) -> list[Op]:
             kept.append(op)
             needed.update(op.operands)
     return kept[::-1]
-
-
-def some_names(names: Iterable[str]) -> str:
-    """The first few of `names`, for a message."""
-    unique = list(dict.fromkeys(names))
-    hidden = len(unique) - _MOST_NAMES_SHOWN
-    return ", ".join(unique[:_MOST_NAMES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable
 
 from itercast_schemas.errors import ExportError
+from itercast_schemas.name_lists import some_of
 from itercast_tracegen.onnx.cost_rules.operators import FAKE_QUANTIZE
-from itercast_tracegen.onnx.program import Op, some_names
+from itercast_tracegen.onnx.program import Op
 
 # ONNX's and onnxruntime's names, such as QLinearAdd, QGemm, MatMulInteger and DynamicQuantizeLSTM.
 _QUANTIZED = re.compile(r"^Q[A-Z]|Integer|[Qq]uantize|NBits|Bnb4|FpQ4")
@@ -19,7 +20,7 @@ def is_quantized(op_type: str) -> bool:
 
 def refusal(op_types: Iterable[str]) -> str:
     return (
-        f"the model is quantized for inference ({some_names(op_types)}), and cannot be trained: "
+        f"the model is quantized for inference ({some_of(op_types)}), and cannot be trained: "
         f"integer weights and results have no gradient. {_REMEDY}"
     )
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itercast_schemas.nodes import OperatorKind, Phase, TensorRole
 from itercast_tracegen.builder import GraphBuilder
 from itercast_tracegen.onnx.cost_rules.kernels import BackwardStep, Kernel, streaming
-from itercast_tracegen.onnx.cost_rules.operators import JOINED_WEIGHTS, plan_of
+from itercast_tracegen.onnx.cost_rules.operators import JOINED_WEIGHTS, kernels_of
 from itercast_tracegen.onnx.gradient_paths import reached_from
 from itercast_tracegen.onnx.program import Op, Value
 
@@ -45,7 +45,7 @@ class TrainingStep:
 
     def __init__(self, builder: GraphBuilder, ops: list[Op], grad_dtype: str | None) -> None:
         self._builder, self._grad_dtype = builder, grad_dtype
-        self._plans = {op: plan_of(op) for op in ops}
+        self._kernels = {op: kernels_of(op) for op in ops}
         self._tensors: dict[Value, int] = {}
         self._parts: dict[Value, Sequence[Value]] = {}
         """Joined weights and their gradients have no tensor of their own, but one for each part."""
@@ -61,26 +61,26 @@ class TrainingStep:
             self._allocate(value, value.role)
 
     def forward(self) -> None:
-        for op, plan in self._plans.items():
-            if plan.forward is None:
+        for op, kernels in self._kernels.items():
+            if kernels.forward is None:
                 parts = op.operands if op.type == JOINED_WEIGHTS else self._parts_of(op.input(0))
                 if len(parts) > 1:
                     self._parts.update(dict.fromkeys(op.results, parts))
                 else:
                     self._tensors.update(dict.fromkeys(op.results, self._tensor_of(parts[0])))
                 continue
-            writes = [*op.results, *(plan.stash if op.result.requires_grad else ())]
+            writes = [*op.results, *(kernels.stash if op.result.requires_grad else ())]
             self._forward_nodes[op] = len(self._builder.nodes)
-            self._run(op.type, plan.forward, op.layer, Phase.FORWARD, op.operands, writes)
+            self._run(op.type, kernels.forward, op.layer, Phase.FORWARD, op.operands, writes)
 
     def backward(self, losses: Sequence[Value]) -> None:
         self._start_from(losses)
-        reached = reached_from(losses, list(self._plans))
+        reached = reached_from(losses, list(self._kernels))
         work = [
             (op, step, targets)
-            for op, plan in reversed(self._plans.items())
+            for op, kernels in reversed(self._kernels.items())
             if any(value in reached and value.requires_grad for value in op.results)
-            for step in plan.backward
+            for step in kernels.backward
             if (targets := [v for v in step.targets if v.requires_grad]) or not step.targets
         ]
         remaining = Counter(target for _, _, targets in work for target in targets)

@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 
 from itercast_schemas.errors import ConfigError, unknown_name
 from itercast_schemas.nodes import Compute, Node, TensorRole
+from itercast_schemas.roofline import roofline_s
 from itercast_tracegen.parallel.passes import Passes
 from itercast_tracegen.parallel.units import block_of, unit_starts
 
@@ -104,7 +105,7 @@ def _cost_s(node: Node) -> float:
         return node.measured_s
     cost = node.cost
     peak = _FLOPS_PER_S.get(cost.dtype, _OTHER_FLOPS_PER_S)
-    return max(cost.flops / peak, cost.moved_bytes / _BYTES_PER_S)
+    return roofline_s(cost.flops, peak, cost.moved_bytes, _BYTES_PER_S)
 
 
 def _allowed_places(passes: Passes) -> list[bool]:

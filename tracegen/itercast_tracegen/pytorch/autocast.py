@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -12,8 +13,7 @@ from torch import Tensor
 from itercast_tracegen.options import ExportOptions
 from itercast_tracegen.pytorch import internals
 from itercast_tracegen.pytorch.internals import Op
-from itercast_tracegen.pytorch.operators import Call, facts_of, names
-from itercast_tracegen.pytorch.process_state import patched
+from itercast_tracegen.pytorch.operators import Call, info_of, names
 
 IN_16_BITS = names("""
     _convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d
@@ -64,7 +64,7 @@ def with_enclosing_autocast(options: ExportOptions) -> tuple[ExportOptions, list
 @contextmanager
 def cuda_autocast_on_cpu() -> Iterator[None]:
     """The CPU stands for the GPU: the two have one autocast state, and CUDA's rules."""
-    rules = _Rules()
+    rules = _CudaRules()
     on_cuda, on_cpu = map(internals.autocast_operators, ("cuda", "cpu"))
     kernels: dict[Op, Callable[..., Any]] = {op: partial(rules.run, op) for op in on_cuda}
     for op in on_cpu:
@@ -77,10 +77,10 @@ def cuda_autocast_on_cpu() -> Iterator[None]:
         stack.callback(torch.set_autocast_dtype, "cpu", torch.get_autocast_dtype("cpu"))
         torch.set_autocast_dtype("cpu", torch.get_autocast_dtype("cuda"))
         for name in ("set_autocast_enabled", "set_autocast_dtype"):
-            stack.enter_context(patched(torch, name, partial(_set_both, getattr(torch, name))))
+            stack.enter_context(patch.object(torch, name, partial(_set_both, getattr(torch, name))))
         for module, name in internals.CAST_HELPERS:
-            stack.enter_context(patched(module, name, partial(_on_cpu, getattr(module, name))))
-        stack.enter_context(patched(torch, "clear_autocast_cache", rules.forget_weights))
+            stack.enter_context(patch.object(module, name, partial(_on_cpu, getattr(module, name))))
+        stack.enter_context(patch.object(torch, "clear_autocast_cache", rules.forget_weights))
         stack.enter_context(internals.overriding(kernels, ("AutocastCPU",)))
         stack.callback(rules.forget_weights)
         yield
@@ -97,7 +97,7 @@ def _on_cpu(cast: Callable[..., Any], value: Any, _device_type: str, dtype: torc
     return cast(value, "cpu", dtype)
 
 
-class _Rules:
+class _CudaRules:
     def __init__(self) -> None:
         self._weights: dict[Tensor, Tensor] = {}
         """The 16-bit copy of each weight, which all of its uses share."""
@@ -106,7 +106,7 @@ class _Rules:
         self._weights.clear()
 
     def run(self, op: Op, *args: Any, **kwargs: Any) -> Any:
-        name, narrow = facts_of(op).name, torch.get_autocast_dtype("cpu")
+        name, narrow = info_of(op).name, torch.get_autocast_dtype("cpu")
         with internals.without_cpu_autocast():
             if name in WITH_FP32_RESULT:
                 return _with_fp32_result(Call(op, args, kwargs))
@@ -136,7 +136,7 @@ class _Rules:
 def _with_fp32_result(call: Call) -> Any:
     if not _is_eligible(call.args[0]) or call["dtype"] is not None:
         return call.run()
-    if call.facts.name == "norm":
+    if call.info.name == "norm":
         # These overloads take no type, and their twins have no defaults.
         order, dims = call["p"], call["dim"] or []
         arguments = call.args[0], 2 if order is None else order, dims, bool(call["keepdim"])

@@ -13,7 +13,13 @@ from itercast_schemas.trace import Graph, Provenance, Trace
 from itercast_tracegen.optimizers import DEFAULT_OPTIMIZER
 from itercast_tracegen.options import ExportOptions, Progress
 from itercast_tracegen.pytorch.cost_rules.solvers import solver_warnings
-from itercast_tracegen.pytorch.graph import LOCAL, Naming, Times, assemble, gaps_in
+from itercast_tracegen.pytorch.graph import (
+    LOCAL,
+    GraphAssembler,
+    LayoutNames,
+    MeasuredTimes,
+    coverage_warnings,
+)
 from itercast_tracegen.pytorch.kernel_times import describe_device, device_named, measure
 from itercast_tracegen.pytorch.model.borrowed_module import without_wrappers
 from itercast_tracegen.pytorch.model.inputs import Inputs, apply_options
@@ -21,13 +27,13 @@ from itercast_tracegen.pytorch.model.losses import resolve_loss
 from itercast_tracegen.pytorch.process_state import reseed
 from itercast_tracegen.pytorch.provenance import provenance_of
 from itercast_tracegen.pytorch.recording.events import Recording
-from itercast_tracegen.pytorch.recording.memory_budget import Budget, OverBudgetError
+from itercast_tracegen.pytorch.recording.memory_budget import MemoryBudget, OverBudgetError
 from itercast_tracegen.pytorch.recording.weightless_mode import ValuesNeededError
 from itercast_tracegen.pytorch.step import Rank, Step
 from itercast_tracegen.pytorch.user_errors import short_location, some_of, source_lines, user_code
 
 _CPU = torch.device("cpu")
-Source: TypeAlias = Callable[[Budget | None], tuple[nn.Module, Any]]
+ModelSource: TypeAlias = Callable[[MemoryBudget | None], tuple[nn.Module, Any]]
 """Gives the module and its example inputs; with real weights if it is given a budget."""
 
 
@@ -36,18 +42,20 @@ class Capture:
     """One rank's step. It holds no tensor."""
 
     recording: Recording
-    times: Times | None
+    times: MeasuredTimes | None
     options: ExportOptions
     provenance: Provenance
     warnings: tuple[str, ...]
 
-    def graph(self, naming: Naming | None = None) -> Graph:
+    def graph(self, naming: LayoutNames | None = None) -> Graph:
         optimizer = self.options.optimizer or DEFAULT_OPTIMIZER
-        return assemble(self.recording, optimizer, self.options.grad_dtype, self.times, naming)
+        return GraphAssembler(self.recording, self.options.grad_dtype, self.times, naming).run(
+            optimizer
+        )
 
     def data_parallel(self) -> Trace:
         layout = Layout()
-        if not all(wrapping.group for wrapping in self.recording.wrapped.values()):
+        if not all(reduction.group for reduction in self.recording.wrapped.values()):
             layout = Layout(groups=(*layout.groups, Group(LOCAL, ())))
         return Trace(
             graphs=(self.graph(),),
@@ -57,32 +65,20 @@ class Capture:
         )
 
 
-def capture(
-    source: Source,
-    options: ExportOptions,
-    name: str,
-    progress: Progress | None,
-    rank: Rank | None = None,
-) -> Capture:
-    return _Capturing(source, options, name, progress, rank).run()
+@dataclass
+class StepTracer:
+    source: ModelSource
+    options: ExportOptions
+    name: str
+    progress: Progress | None
+    rank: Rank | None = None
 
-
-class _Capturing:
-    def __init__(
-        self,
-        source: Source,
-        options: ExportOptions,
-        name: str,
-        progress: Progress | None,
-        rank: Rank | None,
-    ) -> None:
-        self._source, self._options, self._name, self._progress = source, options, name, progress
-        self._rank = rank
-        self._optimizer = options.optimizer or DEFAULT_OPTIMIZER
-        self._loss = resolve_loss(options.loss)
+    def __post_init__(self) -> None:
+        self._optimizer = self.options.optimizer or DEFAULT_OPTIMIZER
+        self._loss = resolve_loss(self.options.loss)
         self._warnings: list[str] = []
         # On a GPU, an index that is out of range ends all further work in the process.
-        self._zeros = (options.measure or "").startswith("cuda")
+        self._zeros = (self.options.measure or "").startswith("cuda")
         self._drew_integers = False
 
     def run(self) -> Capture:
@@ -96,8 +92,8 @@ class _Capturing:
         return self._attempt()
 
     def _attempt(self) -> Capture:
-        if self._options.measure:
-            return self._measured(device_named(self._options.measure))
+        if self.options.measure:
+            return self._measured(device_named(self.options.measure))
         step = None
         try:
             step = self._step(None)
@@ -144,40 +140,44 @@ class _Capturing:
     def _real_step(self, weightless: Step | None, device: torch.device) -> Step:
         """The weightless model tells whether the real one fits, before any memory is spent."""
         if weightless is not None:
-            Budget.on(device).check(weightless.weight_and_gradient_bytes())
-        return self._step(Budget.on(_CPU))
+            MemoryBudget.on(device).check(weightless.weight_and_gradient_bytes())
+        return self._step(MemoryBudget.on(_CPU))
 
-    def _step(self, budget: Budget | None) -> Step:
+    def _step(self, budget: MemoryBudget | None) -> Step:
         self._report("building the model")
         reseed()
-        with user_code(f"building {self._name}", ValuesNeededError, OverBudgetError):
-            module, example = self._source(budget)
+        with user_code(f"building {self.name}", ValuesNeededError, OverBudgetError):
+            module, example = self.source(budget)
             inner = without_wrappers(module)
             inputs = apply_options(
-                Inputs.of(inner, example), inner, self._options, zeros=self._zeros
+                Inputs.of(inner, example), inner, self.options, zeros=self._zeros
             )
-        self._drew_integers = inputs.has_made_up_integers() and not self._zeros
+        self._drew_integers = inputs.has_synthetic_integers() and not self._zeros
         self._report("tracing")
-        return Step(module, inputs, self._loss, self._options, self._progress, self._rank)
+        return Step(module, inputs, self._loss, self.options, self.progress, self.rank)
 
     def _capture(
-        self, step: Step, recording: Recording, times: Times | None = None, measured_on: str = ""
+        self,
+        step: Step,
+        recording: Recording,
+        times: MeasuredTimes | None = None,
+        measured_on: str = "",
     ) -> Capture:
-        warnings = [*self._warnings, *recording.warnings, *gaps_in(recording)]
+        warnings = [*self._warnings, *recording.warnings, *coverage_warnings(recording)]
         warnings += _sparse_updates(recording, self._optimizer)
         if times is None:
             warnings += solver_warnings(recording)
         return Capture(
             recording=recording,
             times=times,
-            options=self._options,
-            provenance=provenance_of(self._name, step, recording, measured_on),
+            options=self.options,
+            provenance=provenance_of(self.name, step, recording, measured_on),
             warnings=tuple(dict.fromkeys(warnings)),
         )
 
     def _report(self, doing: str) -> None:
-        if self._progress is not None:
-            self._progress(doing)
+        if self.progress is not None:
+            self.progress(doing)
 
 
 def _sparse_updates(recording: Recording, optimizer: str) -> list[str]:

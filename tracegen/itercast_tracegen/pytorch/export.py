@@ -12,7 +12,7 @@ from torch import nn
 from itercast_schemas.errors import ConfigError, ExportError
 from itercast_schemas.trace import Trace
 from itercast_tracegen.options import ExportOptions, Progress
-from itercast_tracegen.pytorch.capture import Capture, capture
+from itercast_tracegen.pytorch.capture import Capture, StepTracer
 from itercast_tracegen.pytorch.distributed.world_queries import world_queries
 from itercast_tracegen.pytorch.model.borrowed_module import without_wrappers
 from itercast_tracegen.pytorch.model.factory import build
@@ -20,7 +20,7 @@ from itercast_tracegen.pytorch.model.import_path import LoadedFunction, imports_
 from itercast_tracegen.pytorch.process_state import isolated
 from itercast_tracegen.pytorch.step import Rank
 
-# The package `distributed` is imported only where it is needed, because that takes a second.
+# What needs a fake process group is imported only then, because that takes a second.
 
 MODULE_OPTIONS = (
     *("batch", "seq_len", "inputs", "dtype", "autocast", "grad_dtype", "checkpointing"),
@@ -49,7 +49,7 @@ def trace_module(
     name = name or type(without_wrappers(module)).__name__
 
     def record(rank: Rank | None = None, *, asked: ExportOptions = options) -> Capture:
-        return capture(lambda _: (module, example_inputs), asked, name, progress, rank)
+        return StepTracer(lambda _: (module, example_inputs), asked, name, progress, rank).run()
 
     with isolated():
         # A module that lives in a process group keeps it, and no fake one can stand beside that.
@@ -67,7 +67,7 @@ def trace_factory(
 ) -> Trace:
     """Trace what `factory` returns: a module, or a module and its example inputs.
 
-    With `world_size` and no plan, it runs as a rank of so many, and may parallelize its model.
+    With `world_size` and no `tp`, it runs as a rank of so many, and may parallelize its model.
     A `file.py:function` is loaded for each rank, since the file may read its rank as it loads.
     """
     options.refuse_all_but("a model factory", *MODULE_OPTIONS, *SHARDING_OPTIONS, "tp_plan")
@@ -76,7 +76,7 @@ def trace_factory(
         loaded = load_factory(factory) if isinstance(factory, str) else factory
         _check_takes_no_arguments(loaded, name)
         with imports_of(loaded):
-            return capture(partial(build, loaded), asked, name, progress, rank)
+            return StepTracer(partial(build, loaded), asked, name, progress, rank).run()
 
     with isolated():
         return _trace_users_model(record, options, world_size, progress)
@@ -96,11 +96,15 @@ def trace_shards(
 
     The default process group has tp x ep ranks, with tp innermost. See `trace_sharded`.
     """
-    options.refuse_all_but("a model with a plan of its own", *MODULE_OPTIONS, *SHARDING_OPTIONS)
+    options.refuse_all_but(
+        "a model that brings its own sharding", *MODULE_OPTIONS, *SHARDING_OPTIONS
+    )
     from itercast_tracegen.pytorch.distributed.tensor_parallel import trace_sharded
 
+    def record(rank: Rank) -> Capture:
+        return StepTracer(partial(build, factory), options, name, progress, rank).run()
+
     with isolated():
-        record = partial(capture, partial(build, factory), options, name, progress)
         return trace_sharded(
             record, options, shard=shard, work_by_rank=work_by_rank, replicated=replicated
         )
@@ -113,16 +117,14 @@ def _trace_users_model(
     progress: Progress | None,
 ) -> Trace:
     if options.is_sharded:
-        return _trace_with_plan(record, options)
+        return _trace_with_styles(record, options)
     if world_size is None:
         return _trace_unsized(record)
     from itercast_tracegen.pytorch.distributed import own_parallelism
 
     estimate = partial(record, asked=dataclasses.replace(options, measure=None))
-    trace = own_parallelism.trace_as_written(estimate, world_size, progress)
-    return (
-        own_parallelism.measure_as_written(trace, record, world_size) if options.measure else trace
-    )
+    trace = own_parallelism.trace_ranks(estimate, world_size, progress)
+    return own_parallelism.measure_replica(trace, record, world_size) if options.measure else trace
 
 
 def _trace_unsized(record: Callable[..., Capture]) -> Trace:
@@ -138,7 +140,7 @@ def _trace_unsized(record: Callable[..., Capture]) -> Trace:
     return dataclasses.replace(alone, warnings=warnings).data_parallel()
 
 
-def _trace_with_plan(record: Callable[..., Capture], options: ExportOptions) -> Trace:
+def _trace_with_styles(record: Callable[..., Capture], options: ExportOptions) -> Trace:
     if options.ep:
         raise ConfigError(
             f"--parallel ep={options.ep} cannot be applied: nothing says which of this model's "

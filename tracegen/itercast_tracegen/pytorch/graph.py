@@ -23,14 +23,14 @@ from itercast_tracegen.builder import GraphBuilder
 from itercast_tracegen.pytorch.recording.events import (
     DATA_RANKS,
     Allocation,
+    DdpReduction,
     Exchange,
     Freed,
     GradientReady,
     Kernel,
-    Mark,
     Recording,
+    StreamMark,
     Wait,
-    Wrapping,
     layer_of,
 )
 from itercast_tracegen.pytorch.user_errors import some_of
@@ -40,14 +40,14 @@ LOCAL = "local"
 
 
 @dataclass(frozen=True)
-class Times:
+class MeasuredTimes:
     kernels_s: list[float]
     """In the order of the recording's kernels."""
     updates_s: Mapping[str, float]
     """By parameter name."""
 
 
-class Naming(Protocol):
+class LayoutNames(Protocol):
     """Puts one rank's communication in the terms of a layout."""
 
     def group(self, exchange: Exchange) -> str: ...
@@ -58,43 +58,33 @@ class Naming(Protocol):
         """The group that reduces it, and its elements."""
 
 
-def assemble(
-    recording: Recording,
-    optimizer: str,
-    grad_dtype: str | None,
-    times: Times | None,
-    naming: Naming | None = None,
-) -> Graph:
+@dataclass
+class GraphAssembler:
     """Without `naming`, the step is plain data parallel."""
-    if not recording.gradients():
-        raise ExportError(
-            "no parameter of the model gets a gradient, so there is nothing to train."
-        )
-    builder = _Assembler(recording, grad_dtype, times, naming).run()
-    builder.add_optimizer(optimizer, times.updates_s if times else None)
-    return builder.finish()
 
+    recording: Recording
+    grad_dtype: str | None
+    times: MeasuredTimes | None
+    naming: LayoutNames | None
 
-class _Assembler:
-    def __init__(
-        self,
-        recording: Recording,
-        grad_dtype: str | None,
-        times: Times | None,
-        naming: Naming | None,
-    ) -> None:
-        self._recording, self._grad_dtype, self._naming = recording, grad_dtype, naming
+    def __post_init__(self) -> None:
         self._builder = GraphBuilder()
         self._ids, self._origins = _TensorIds(self._builder), _Origins()
-        self._kernels_s = iter(times.kernels_s if times else ())
-        self._awaited = {event.awaited for event in recording.events if isinstance(event, Wait)}
-        self._nodes_of: dict[Exchange | Mark, tuple[int, ...]] = {}
+        self._kernels_s = iter(self.times.kernels_s if self.times else ())
+        self._awaited = {
+            event.awaited for event in self.recording.events if isinstance(event, Wait)
+        }
+        self._nodes_of: dict[Exchange | StreamMark, tuple[int, ...]] = {}
 
-    def run(self) -> GraphBuilder:
-        builder, ids, gradients = self._builder, self._ids, self._recording.gradients()
-        for allocation in self._recording.resident:
+    def run(self, optimizer: str) -> Graph:
+        builder, ids, gradients = self._builder, self._ids, self.recording.gradients()
+        if not gradients:
+            raise ExportError(
+                "no parameter of the model gets a gradient, so there is nothing to train."
+            )
+        for allocation in self.recording.resident:
             ids.of(allocation)
-        for event in self._recording.events:
+        for event in self.recording.events:
             if isinstance(event, Kernel):
                 self._add_kernel(event)
             elif isinstance(event, Freed):
@@ -102,7 +92,7 @@ class _Assembler:
                     builder.hold_until_now(ids.known.pop(event.allocation))
             elif isinstance(event, Exchange):
                 self._add_exchange(event)
-            elif isinstance(event, Mark):
+            elif isinstance(event, StreamMark):
                 self._nodes_of[event] = builder.issued_on(event.stream)
             elif isinstance(event, Wait):
                 builder.wait_for(self._nodes_of[event.awaited], event.stream)
@@ -110,7 +100,8 @@ class _Assembler:
                 self._add_gradient(event)
         for still_alive in ids.known.values():
             builder.hold_until_now(still_alive)
-        return builder
+        builder.add_optimizer(optimizer, self.times.updates_s if self.times else None)
+        return builder.finish()
 
     def _add_kernel(self, kernel: Kernel) -> None:
         node = self._builder.add_compute(
@@ -129,7 +120,7 @@ class _Assembler:
         self._origins.note(kernel, node)
 
     def _add_exchange(self, exchange: Exchange) -> None:
-        kind, naming = exchange.kind, self._naming
+        kind, naming = exchange.kind, self.naming
         shared: dict[str, Any] = {
             "id": 0,
             "layer": exchange.layer,
@@ -159,25 +150,25 @@ class _Assembler:
         self._origins.note(exchange, node_id)
 
     def _add_gradient(self, event: GradientReady) -> None:
-        wrapping = self._recording.wrapped.get(event.parameter.name, Wrapping(DATA_RANKS))
-        group, elements = DATA_PARALLEL if wrapping.group else LOCAL, event.elements
-        if self._naming is not None:
-            group, elements = self._naming.gradient(event)
+        reduction = self.recording.wrapped.get(event.parameter.name, DdpReduction(DATA_RANKS))
+        group, elements = DATA_PARALLEL if reduction.group else LOCAL, event.elements
+        if self.naming is not None:
+            group, elements = self.naming.gradient(event)
         self._builder.add_gradient(
             self._ids.of(event.parameter),
             self._ids.of(event.gradient),
             layer=layer_of(event.parameter),
-            dtype=self._grad_dtype or wrapping.sent_dtype or event.dtype,
+            dtype=self.grad_dtype or reduction.sent_dtype or event.dtype,
             elements=elements,
             sparse_index_bytes=event.sparse_index_bytes,
             group=group,
             stream=event.stream,
-            ddp=wrapping.settings,
+            ddp=reduction.settings,
             is_applied=not event.is_unused,
         )
 
 
-def gaps_in(recording: Recording) -> list[str]:
+def coverage_warnings(recording: Recording) -> list[str]:
     """Warnings about operators without a cost rule, and parameters without a gradient."""
     warnings = []
     uncosted = Counter(k.name for k in recording.kernels() if k.cost.kind is OperatorKind.OTHER)

@@ -92,7 +92,7 @@ def is_distributed(tensor_type: type) -> bool:
 
 
 def is_inferring_shapes() -> bool:
-    """Whether torch itself is running operators on fake tensors, as DTensor does to plan."""
+    """Whether torch itself is running operators on fake tensors, as DTensor does for shapes."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 

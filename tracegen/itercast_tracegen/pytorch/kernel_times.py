@@ -8,10 +8,10 @@ import torch
 
 from itercast_schemas.errors import ConfigError, ExportError
 from itercast_tracegen.optimizers import OPTIMIZERS
-from itercast_tracegen.pytorch.graph import Times
+from itercast_tracegen.pytorch.graph import MeasuredTimes
 from itercast_tracegen.pytorch.recording.clocks import timed
 from itercast_tracegen.pytorch.recording.events import GradientReady, Recording
-from itercast_tracegen.pytorch.recording.memory_budget import Budget
+from itercast_tracegen.pytorch.recording.memory_budget import MemoryBudget
 from itercast_tracegen.pytorch.step import Step
 from itercast_tracegen.pytorch.tensors import TORCH_DTYPES
 
@@ -43,7 +43,7 @@ def describe_device(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
 
 
-def measure(step: Step, device: torch.device, optimizer: str) -> tuple[Recording, Times]:
+def measure(step: Step, device: torch.device, optimizer: str) -> tuple[Recording, MeasuredTimes]:
     runs = WARM_UP_RUNS + TIMED_RUNS
     samples_s, work = [], set()
     for run in range(runs):
@@ -61,7 +61,7 @@ def measure(step: Step, device: torch.device, optimizer: str) -> tuple[Recording
         )
     kernels_s = [median(samples) for samples in zip(*samples_s, strict=True)]
     updates_s = _update_times(recording.gradients().values(), optimizer, device)
-    return recording, Times(kernels_s, updates_s)
+    return recording, MeasuredTimes(kernels_s, updates_s)
 
 
 def _update_times(
@@ -96,7 +96,7 @@ def _update(
         count * (_COPIES_IN_AN_UPDATE * own.itemsize + (own != dtype) * dtype.itemsize)
         for (count, dtype), own in zip(sizes, kept, strict=True)
     )
-    Budget.on(device).check(needed_bytes)
+    MemoryBudget.on(device).check(needed_bytes)
     weights, copies = [], []
     for (count, dtype), own in zip(sizes, kept, strict=True):
         weights.append(torch.ones(count, dtype=own, device=device))

@@ -28,13 +28,13 @@ _BATCH_NORMS = names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
 
 
 @dataclass(frozen=True)
-class Facts:
+class OperatorInfo:
     name: str
     """Without the overload, and without the namespace if that is `aten`."""
     arguments: tuple[str, ...]
     written: tuple[str, ...]
     is_view: bool
-    changes_form: bool
+    changes_shape: bool
     """It changes a tensor's shape or strides in place, and no values."""
     only_allocates: bool
     reads_only_shapes: bool
@@ -42,14 +42,14 @@ class Facts:
 
 
 @functools.cache
-def facts_of(op: Op) -> Facts:
+def info_of(op: Op) -> OperatorInfo:
     name = op.name().partition(".")[0].removeprefix("aten::")
-    return Facts(
+    return OperatorInfo(
         name=name,
         arguments=internals.argument_names(op),
         written=internals.written_argument_names(op),
         is_view=op.is_view or name in _UNDECLARED_VIEWS,
-        changes_form=torch.Tag.inplace_view in op.tags,
+        changes_shape=torch.Tag.inplace_view in op.tags,
         only_allocates=name in _ALLOCATIONS,
         reads_only_shapes=name in _SHAPE_ONLY,
         is_composite=internals.is_composite(op),
@@ -59,26 +59,26 @@ def facts_of(op: Op) -> Facts:
 class Call:
     """One call of an operator."""
 
-    __slots__ = ("args", "facts", "inputs", "kwargs", "op")
+    __slots__ = ("args", "info", "inputs", "kwargs", "op")
 
     def __init__(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.op, self.args, self.kwargs = op, args, kwargs
-        self.facts = facts_of(op)
+        self.info = info_of(op)
         self.inputs = operands((*args, *kwargs.values()) if kwargs else args)
 
     def __getitem__(self, name: str) -> Any:
         """An argument by its name in the schema; None if it is absent or left at its default."""
-        if name in self.facts.arguments[: len(self.args)]:
-            return self.args[self.facts.arguments.index(name)]
+        if name in self.info.arguments[: len(self.args)]:
+            return self.args[self.info.arguments.index(name)]
         return self.kwargs.get(name)
 
     def run(self) -> Any:
         return self.op(*self.args, **self.kwargs)
 
     def read(self) -> list[Tensor]:
-        return [] if self.facts.reads_only_shapes else self.inputs
+        return [] if self.info.reads_only_shapes else self.inputs
 
     def mutated(self) -> list[Tensor]:
-        if self.facts.name in _BATCH_NORMS and self["training"]:
+        if self.info.name in _BATCH_NORMS and self["training"]:
             return operands([self["running_mean"], self["running_var"]])
-        return operands([self[name] for name in self.facts.written])
+        return operands([self[name] for name in self.info.written])

@@ -3,10 +3,11 @@
 import random
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
 from contextvars import ContextVar
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -15,7 +16,6 @@ from torch.cuda.amp import common as amp_common
 from itercast_tracegen.pytorch.precision import keeping_precision
 
 _SEED = 0
-_ABSENT = object()
 # Operator overrides and module hooks are global, so exports take turns.
 _ONE_EXPORT = threading.RLock()
 _IS_EXPORTING = ContextVar("is_exporting", default=False)
@@ -41,8 +41,12 @@ def isolated() -> Iterator[None]:
             torch.set_autocast_enabled(device, False)
         # Without a GPU, torch switches a CUDA autocast off as it is made, as in a decorator.
         if not torch.cuda.is_available():
-            stack.enter_context(patched(amp_common, "amp_definitely_not_available", lambda: False))
-            stack.enter_context(patched(torch.cuda, "is_bf16_supported", lambda *_, **__: True))
+            stack.enter_context(
+                patch.object(amp_common, "amp_definitely_not_available", lambda: False)
+            )
+            stack.enter_context(
+                patch.object(torch.cuda, "is_bf16_supported", lambda *_, **__: True)
+            )
         stack.callback(_restore_default_device, torch.get_default_device())
         stack.enter_context(redirect_stdout(sys.stderr))
         stack.enter_context(torch.inference_mode(False))
@@ -59,17 +63,22 @@ def reseed() -> None:
         torch.cuda.manual_seed_all(_SEED)
 
 
+def watching(owner: Any, name: str, watch: Callable[..., None]) -> AbstractContextManager[Any]:
+    """Calls `watch` with the positional arguments of each call of a method, before it runs."""
+    method = getattr(owner, name)
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        watch(*args)
+        return method(*args, **kwargs)
+
+    return patch.object(owner, name, watched)
+
+
 @contextmanager
-def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = vars(owner).get(name, _ABSENT)
-    setattr(owner, name, value)
-    try:
+def watching_value_reads(watch: Callable[[torch.Tensor], None]) -> Iterator[None]:
+    """These two ways to read a tensor's values bypass the dispatcher."""
+    with watching(torch.Tensor, "tolist", watch), watching(torch.Tensor, "numpy", watch):
         yield
-    finally:
-        if before is _ABSENT:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, before)
 
 
 def _restore_default_device(device: torch.device) -> None:

@@ -55,7 +55,7 @@ def _resolved_options(step: Step, recording: Recording) -> dict[str, str]:
     if (dtype := autocast_dtype(options)) is not None:
         resolved["autocast"] = dtype_name(dtype)
     if options.tp_plan is not None:
-        resolved["tp_plan"] = _plan_text(options.tp_plan)
+        resolved["tp_plan"] = _styles_text(options.tp_plan)
     # The parallel layout records these.
     resolved = {name: value for name, value in resolved.items() if name not in ("tp", "ep")}
     if isinstance(options.loss, str):
@@ -63,10 +63,10 @@ def _resolved_options(step: Step, recording: Recording) -> dict[str, str]:
     return {name: option_text(value) for name, value in sorted(resolved.items())}
 
 
-def _plan_text(plan: Any) -> Any:
-    if isinstance(plan, Mapping):
-        return {key: s if isinstance(s, str) else type(s).__name__ for key, s in plan.items()}
-    return Path(plan).name if isinstance(plan, str) else plan
+def _styles_text(styles: Any) -> Any:
+    if isinstance(styles, Mapping):
+        return {key: s if isinstance(s, str) else type(s).__name__ for key, s in styles.items()}
+    return Path(styles).name if isinstance(styles, str) else styles
 
 
 def _batch_size(step: Step) -> tuple[int | None, int | None]:

@@ -17,7 +17,7 @@ from itercast_tracegen.options import ExportOptions, Progress
 from itercast_tracegen.pytorch import internals
 from itercast_tracegen.pytorch.autocast import cuda_autocast_on_cpu
 from itercast_tracegen.pytorch.distributed.ddp_wrappers import add_wrappers
-from itercast_tracegen.pytorch.gpu_kernels import replacements as gpu_operators
+from itercast_tracegen.pytorch.gpu_kernels import replacements
 from itercast_tracegen.pytorch.gpu_kernels.attention import Attention
 from itercast_tracegen.pytorch.gpu_kernels.sync_norms import synchronized_norms
 from itercast_tracegen.pytorch.hugging_face.slow_paths import reporting_slow_paths
@@ -27,8 +27,8 @@ from itercast_tracegen.pytorch.model.inputs import Inputs
 from itercast_tracegen.pytorch.model.losses import Loss, as_scalar
 from itercast_tracegen.pytorch.process_state import reseed
 from itercast_tracegen.pytorch.recording.events import DATA_RANKS, Communicator, Recording
-from itercast_tracegen.pytorch.recording.memory_budget import Budget, OverBudgetError
-from itercast_tracegen.pytorch.recording.module_tracker import Attribution
+from itercast_tracegen.pytorch.recording.memory_budget import MemoryBudget, OverBudgetError
+from itercast_tracegen.pytorch.recording.module_tracker import ModuleTracker
 from itercast_tracegen.pytorch.recording.recorder import Recorder
 from itercast_tracegen.pytorch.recording.weightless_mode import ValuesNeededError, Weightless
 from itercast_tracegen.pytorch.tensors import TORCH_DTYPES
@@ -68,7 +68,7 @@ class Step:
         """Without weights, or with real tensors on a device. Under --measure these are timed."""
         reseed()
         weightless = Weightless() if real_on is None else None
-        budget = None if real_on is None else Budget.on(real_on)
+        budget = None if real_on is None else MemoryBudget.on(real_on)
         if budget is not None:
             budget.check(self.weight_and_gradient_bytes())
         device = real_on or _CPU
@@ -86,7 +86,7 @@ class Step:
                 with user_code("sharding the model"):
                     self.rank.prepare(root, warnings)
             recorder = Recorder(
-                Attribution(root),
+                ModuleTracker(root),
                 weightless,
                 timed_on=real_on if self.options.measure else None,
                 budget=budget,
@@ -98,9 +98,9 @@ class Step:
                 recorder.close()
             add_wrappers(recorder.recording, wrappers, root, self._communicator)
         _check_outside_leaves(recorder, stand_ins, warnings)
-        if stand_ins.invented_values:
+        if stand_ins.has_random_values:
             warnings.append("Tensors on the meta device were given random values or zeros.")
-        recorder.recording.warnings += warnings + recorder.influence.warnings()
+        recorder.recording.warnings += warnings + recorder.synthetic_inputs.warnings()
         return recorder.recording
 
     def weight_and_gradient_bytes(self) -> int:
@@ -130,7 +130,7 @@ class Step:
         attention = Attention(
             recorder, options.attention == "eager", recomputed=options.checkpointing == "selective"
         )
-        recorder.replacements = gpu_operators.replacements(recorder, attention)
+        recorder.replacements = replacements.gpu_replacements(recorder, attention)
         with ExitStack() as stack:
             if options.checkpointing == "full":
                 stack.enter_context(recomputing_blocks(root))
@@ -146,7 +146,7 @@ class Step:
             # torch clears it only when the outermost block ends, which may be the caller's.
             torch.clear_autocast_cache()
             recorder.note_use(loss)
-            recorder.attribution.in_backward = True
+            recorder.tracker.in_backward = True
             with torch.autocast(device.type, enabled=False):
                 loss.backward()
         _check_attention_options(options, attention, warnings)
@@ -172,8 +172,8 @@ def _declare_residents(recorder: Recorder, root: nn.Module, inputs: Inputs) -> N
         recorder.add_resident(buffer, TensorRole.BUFFER, name)
     for name, tensor in inputs.tensors():
         recorder.add_resident(tensor, TensorRole.INPUT, name)
-        if name in inputs.made_up | inputs.repeated:
-            recorder.influence.follow(name, tensor, made_up=name in inputs.made_up)
+        if name in inputs.synthetic | inputs.repeated:
+            recorder.synthetic_inputs.follow(name, tensor, synthetic=name in inputs.synthetic)
 
 
 @contextmanager
@@ -192,10 +192,10 @@ def _recording(recorder: Recorder, device: torch.device) -> Iterator[None]:
             stack.enter_context(cuda_autocast_on_cpu())
         if recorder.weightless is not None:
             stack.enter_context(recorder.weightless.guarding_values())
-        stack.enter_context(recorder.influence.watching_reads())
+        stack.enter_context(recorder.synthetic_inputs.watching_reads())
         stack.enter_context(reporting_slow_paths(recorder.recording.warnings))
         stack.enter_context(internals.overriding(recorder.replacements))
-        stack.enter_context(recorder.attribution.following_modules())
+        stack.enter_context(recorder.tracker.following_modules())
         stack.enter_context(recorder)
         yield
 

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -35,7 +35,7 @@ _NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 SPARSE_INDEX_BYTES = 8
 
 
-class Form(NamedTuple):
+class TensorSpec(NamedTuple):
     """A tensor without its values."""
 
     shape: Shape
@@ -43,11 +43,13 @@ class Form(NamedTuple):
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Form":
+    def of(cls, tensor: Tensor) -> "TensorSpec":
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
     @classmethod
-    def dense(cls, shape: Shape, dtype: torch.dtype, like: Tensor | None = None) -> "Form":
+    def dense(
+        cls, shape: Sequence[int], dtype: torch.dtype, like: Tensor | None = None
+    ) -> "TensorSpec":
         """Without gaps, and with its dimensions in the memory order of `like`."""
         order = list(range(len(shape)))
         if like is not None and like.dim() == len(shape) and 0 not in like.stride():

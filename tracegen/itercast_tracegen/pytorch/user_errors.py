@@ -4,18 +4,21 @@ import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from itercast_schemas import name_lists
 from itercast_schemas.errors import ExportError, ItercastError
 
 _MOST_MESSAGE_LINES = 4
 _MOST_MESSAGE_CHARACTERS = 600
-_MOST_NAMES_SHOWN = 4
 _FRAMEWORK = (Path(torch.__file__).parent, Path(__file__).parents[1])
 _STEP_FILE = str(Path(__file__).with_name("step.py"))
 _INSTALLED = ("site-packages", "dist-packages")
+
+some_of = partial(name_lists.some_of, most=4)
 
 
 @contextmanager
@@ -58,11 +61,6 @@ def current_location() -> str:
 def _location(frames: Iterable[traceback.FrameSummary]) -> str:
     frame = _users_frame(frames)
     return "" if frame is None else f" at {Path(frame.filename).name}:{frame.lineno}"
-
-
-def some_of(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMES_SHOWN
-    return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 def _summary(error: BaseException) -> str:

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 from itercast_tracegen.onnx.cost_rules.operators import has_rule
-from itercast_tracegen.onnx.forward_graph import shape_pass as shapes
+from itercast_tracegen.onnx.forward_graph import shape_pass
 from tracegen.onnx.graphs import export, gradients, kernel_names, kernels, matrix_flops
 
 # They handle text, look up or compare values, or belong to a training step that is in the file.
@@ -25,8 +25,8 @@ def test_every_operator_that_multiplies_has_a_rule():
         schema.name
         for schema in onnx.defs.get_all_schemas()
         if not has_rule(f"{schema.domain}.{schema.name}".lstrip("."))
-        and schema.name not in shapes._LOWERINGS
-        and (schema.domain, schema.name) not in shapes._DEFINED_AS_FUNCTIONS
+        and schema.name not in shape_pass._LOWERINGS
+        and (schema.domain, schema.name) not in shape_pass._DEFINED_AS_FUNCTIONS
     }
     assert without - set(NO_PRODUCTS.split()) == set()
 

@@ -8,7 +8,7 @@ import transformers
 from itercast_schemas.errors import ConfigError, ExportError
 from itercast_tracegen.options import ExportOptions, InputSpec
 from itercast_tracegen.pytorch import trace_hugging_face
-from itercast_tracegen.pytorch.hugging_face.inputs import InputPlan
+from itercast_tracegen.pytorch.hugging_face.inputs import InferredInputs
 from tracegen.pytorch.helpers import flops, gradients, kernels
 
 SMALL = {
@@ -113,7 +113,7 @@ def test_a_loss_that_lacks_its_targets_is_reported(export):
 
 def test_tokens_differ_and_are_ordinary():
     config = transformers.LlamaConfig(vocab_size=10, pad_token_id=0, eos_token_id=[2, 3])
-    plan = InputPlan(transformers.LlamaForCausalLM, config, ExportOptions(seq_len=512))
+    plan = InferredInputs(transformers.LlamaForCausalLM, config, ExportOptions(seq_len=512))
     assert plan.inputs()["input_ids"].unique().tolist() == [4, 5, 6, 7, 8, 9]
 
 

@@ -49,7 +49,9 @@ def read_layer_rows(text: str) -> tuple[list[LayerRow], list[str]]:
         )
     sheet = read_sheet(text, header_score)
     if sheet is None:
-        raise ExportError(f"not a trace, an ONNX model, or a layer table with the header {HEADER}.")
+        raise ExportError(
+            f"not a trace or an ONNX model, and it lacks the header of a layer table: {HEADER}."
+        )
     columns = read_columns(sheet.header)
     rows = [row for row in sheet.rows if _is_layer(row, sheet.header, columns)]
     if not rows:

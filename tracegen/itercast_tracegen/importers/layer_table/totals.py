@@ -44,15 +44,18 @@ def find_totals(rows: Sequence[Sequence[Decimal]]) -> Iterator[Total]:
     for place, parts in totals:
         involved[parts.start : parts.stop] = b"\1" * len(parts)
         involved[place] = 1
-    looks = [_look(row) for row in rows]
-    ordinary, alike = {looks[place] for place in places if not involved[place]}, Counter(looks)
+    fingerprints = [_fingerprint(row) for row in rows]
+    ordinary, alike = (
+        {fingerprints[place] for place in places if not involved[place]},
+        Counter(fingerprints),
+    )
     for total in totals:
-        look = looks[total.place]
-        if look not in ordinary or len(total.parts) + alike[look] >= len(rows):
+        fingerprint = fingerprints[total.place]
+        if fingerprint not in ordinary or len(total.parts) + alike[fingerprint] >= len(rows):
             yield total
 
 
-def _look(row: Sequence[Decimal]) -> tuple[Decimal, int]:
+def _fingerprint(row: Sequence[Decimal]) -> tuple[Decimal, int]:
     """Equal for most measurements of one kind of layer."""
     return row[2], round(2 * math.log2(float(row[0] + row[1]) or 1e-30))
 

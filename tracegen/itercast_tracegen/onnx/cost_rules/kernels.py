@@ -25,7 +25,7 @@ class BackwardStep:
 
 
 @dataclass(frozen=True)
-class Plan:
+class OpKernels:
     forward: Kernel | None
     """None if the results are views of the first input, or of joined weights."""
     backward: Sequence[BackwardStep] = ()
@@ -33,7 +33,7 @@ class Plan:
     """What the forward kernel writes only for the backward pass, such as a dropout mask."""
 
 
-Rule: TypeAlias = Callable[[Op], Plan]
+Rule: TypeAlias = Callable[[Op], OpKernels]
 
 
 def streaming(kind: OperatorKind, over: Value) -> Kernel:

@@ -1,4 +1,4 @@
-"""The plan of every operator. Backward keeps the values that PyTorch's autograd would keep."""
+"""The kernels of every operator. Backward keeps the values that PyTorch's autograd would keep."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,14 @@ from onnx import TensorProto
 
 from itercast_schemas.nodes import Cost, OperatorKind
 from itercast_tracegen import costs
-from itercast_tracegen.onnx.cost_rules import products as matrix_rules
-from itercast_tracegen.onnx.cost_rules.kernels import BackwardStep, Kernel, Plan, Rule, streaming
+from itercast_tracegen.onnx.cost_rules import products
+from itercast_tracegen.onnx.cost_rules.kernels import (
+    BackwardStep,
+    Kernel,
+    OpKernels,
+    Rule,
+    streaming,
+)
 from itercast_tracegen.onnx.program import Op, Value, present
 
 _ELEMENTWISE, _REDUCTION = OperatorKind.ELEMENTWISE, OperatorKind.REDUCTION
@@ -21,7 +27,7 @@ FAKE_QUANTIZE = "FakeQuant"
 """Rounds to integers and back. The gradient passes straight through it."""
 
 
-def plan_of(op: Op) -> Plan:
+def kernels_of(op: Op) -> OpKernels:
     return _RULES.get(op.type, _unknown)(op)
 
 
@@ -33,9 +39,11 @@ def _largest(op: Op) -> Value:
     return max((op.result, *op.operands), key=lambda value: value.elements)
 
 
-def _unknown(op: Op) -> Plan:
+def _unknown(op: Op) -> OpKernels:
     kernel = streaming(OperatorKind.OTHER, op.result)
-    return Plan(kernel, [BackwardStep(op.operands, kernel, op.operands)] if op.operands else [])
+    return OpKernels(
+        kernel, [BackwardStep(op.operands, kernel, op.operands)] if op.operands else []
+    )
 
 
 def _simple(kind: OperatorKind, *, saves: str = "", inputs: int | None = 1) -> Rule:
@@ -44,16 +52,16 @@ def _simple(kind: OperatorKind, *, saves: str = "", inputs: int | None = 1) -> R
     Backward reads the forward `saves`: "inputs", "result" or nothing.
     """
 
-    def rule(op: Op) -> Plan:
+    def rule(op: Op) -> OpKernels:
         kernel, targets = streaming(kind, _largest(op)), present(op.inputs[:inputs])
         saved = {"inputs": op.operands, "result": (op.result,), "": ()}[saves]
-        return Plan(kernel, [BackwardStep(targets, kernel, saved)] if targets else [])
+        return OpKernels(kernel, [BackwardStep(targets, kernel, saved)] if targets else [])
 
     return rule
 
 
-def _view(op: Op) -> Plan:
-    return Plan(None, [BackwardStep([op.input(0)])])
+def _view(op: Op) -> OpKernels:
+    return OpKernels(None, [BackwardStep([op.input(0)])])
 
 
 def _long_axes(value: Value) -> list[int]:
@@ -74,27 +82,27 @@ def _is_strided(value: Value) -> bool:
     return moved != sorted(moved) and not from_attention
 
 
-def _reshape(op: Op) -> Plan:
+def _reshape(op: Op) -> OpKernels:
     x = op.input(0)
     if _is_strided(x) and len(_long_axes(op.result)) < len(_long_axes(x)):
-        return Plan(streaming(_COPY, x), [BackwardStep([x])])
+        return OpKernels(streaming(_COPY, x), [BackwardStep([x])])
     return _view(op)
 
 
-def _cast(op: Op) -> Plan:
+def _cast(op: Op) -> OpKernels:
     return _view(op) if op.input(0).dtype == op.result.dtype else _simple(_COPY)(op)
 
 
-def _part(op: Op) -> Plan:
+def _part(op: Op) -> OpKernels:
     """Views of parts, whose gradients are copied into one for the whole."""
     x = op.input(0)
     if op.result.elements == x.elements:
         return _view(op)
-    return Plan(None, [BackwardStep([x], streaming(_COPY, x))])
+    return OpKernels(None, [BackwardStep([x], streaming(_COPY, x))])
 
 
-def _concat(op: Op) -> Plan:
-    return Plan(streaming(_COPY, op.result), [BackwardStep(op.operands)])
+def _concat(op: Op) -> OpKernels:
+    return OpKernels(streaming(_COPY, op.result), [BackwardStep(op.operands)])
 
 
 def _unbroadcast(value: Value, result: Value) -> BackwardStep:
@@ -103,30 +111,30 @@ def _unbroadcast(value: Value, result: Value) -> BackwardStep:
     return BackwardStep([value], None if same else streaming(_REDUCTION, result))
 
 
-def _expand(op: Op) -> Plan:
-    return Plan(None, [_unbroadcast(op.input(0), op.result)])
+def _expand(op: Op) -> OpKernels:
+    return OpKernels(None, [_unbroadcast(op.input(0), op.result)])
 
 
-def _add(op: Op) -> Plan:
+def _add(op: Op) -> OpKernels:
     kernel = streaming(_ELEMENTWISE, op.result)
     steps = [_unbroadcast(value, op.result) for value in op.operands]
     if op.type == "Sub" and steps[1].kernel is None:
         steps[1] = BackwardStep([op.input(1)], kernel)
-    return Plan(kernel, steps)
+    return OpKernels(kernel, steps)
 
 
-def _multiply(op: Op) -> Plan:
+def _multiply(op: Op) -> OpKernels:
     kernel, a, b = streaming(_ELEMENTWISE, op.result), op.input(0), op.input(1)
     for_b = [a, b] if op.type == "Div" else [a]
-    return Plan(kernel, [BackwardStep([a], kernel, [b]), BackwardStep([b], kernel, for_b)])
+    return OpKernels(kernel, [BackwardStep([a], kernel, [b]), BackwardStep([b], kernel, for_b)])
 
 
-def _where(op: Op) -> Plan:
+def _where(op: Op) -> OpKernels:
     kernel = streaming(_ELEMENTWISE, op.result)
-    return Plan(kernel, [BackwardStep([x], kernel, [op.input(0)]) for x in op.operands[1:]])
+    return OpKernels(kernel, [BackwardStep([x], kernel, [op.input(0)]) for x in op.operands[1:]])
 
 
-def _dropout(op: Op) -> Plan:
+def _dropout(op: Op) -> OpKernels:
     """Costed as in training, whatever mode the file was exported in."""
     x, ratio = op.input(0), op.optional(1)
     share = op.attributes.get("ratio", 0.5) if ratio is None or ratio.data is None else ratio.data
@@ -134,17 +142,17 @@ def _dropout(op: Op) -> Plan:
         return _view(op)
     stash = [] if len(op.results) > 1 else [Value("mask", x.shape, TensorProto.BOOL)]
     kernel = streaming(_ELEMENTWISE, x)
-    return Plan(kernel, [BackwardStep([x], kernel, [*op.results[1:], *stash])], stash)
+    return OpKernels(kernel, [BackwardStep([x], kernel, [*op.results[1:], *stash])], stash)
 
 
-def _max_pool(op: Op) -> Plan:
+def _max_pool(op: Op) -> OpKernels:
     x = op.input(0)
     stash = [] if len(op.results) > 1 else [Value("indices", op.result.shape, TensorProto.INT64)]
     kernel = streaming(_REDUCTION, x)
-    return Plan(kernel, [BackwardStep([x], kernel, [x, *op.results[1:], *stash])], stash)
+    return OpKernels(kernel, [BackwardStep([x], kernel, [x, *op.results[1:], *stash])], stash)
 
 
-def _gather(op: Op) -> Plan:
+def _gather(op: Op) -> OpKernels:
     table, indices, rows = op.input(0), op.input(1), op.result
     if op.type == "Gather" and not indices.shape:
         return _part(op)
@@ -154,34 +162,34 @@ def _gather(op: Op) -> Plan:
 
     # The gradient is dense: backward writes one as large as the table.
     backward = streaming(OperatorKind.GATHER, rows)
-    return Plan(forward, [BackwardStep([table], backward, [indices])])
+    return OpKernels(forward, [BackwardStep([table], backward, [indices])])
 
 
-def _scatter(op: Op) -> Plan:
+def _scatter(op: Op) -> OpKernels:
     whole, indices, updates = op.input(0), op.input(1), op.input(2)
     kernel = streaming(OperatorKind.GATHER, updates)
-    return Plan(kernel, [BackwardStep([x], kernel, [indices]) for x in (whole, updates)])
+    return OpKernels(kernel, [BackwardStep([x], kernel, [indices]) for x in (whole, updates)])
 
 
-def _cross_entropy(op: Op) -> Plan:
+def _cross_entropy(op: Op) -> OpKernels:
     scores = op.input(0)
     kernel = streaming(_NORMALIZATION, scores)
     stash = [] if len(op.results) > 1 else [scores.like()]
     saved = [*op.operands[1:], *op.results[1:], *stash]
-    return Plan(kernel, [BackwardStep([scores], kernel, saved)], stash)
+    return OpKernels(kernel, [BackwardStep([scores], kernel, saved)], stash)
 
 
-def _with_flops(op: Op, flops: float, saved: Sequence[Value] = (), passes: int = 1) -> Plan:
+def _with_flops(op: Op, flops: float, saved: Sequence[Value] = (), passes: int = 1) -> OpKernels:
     """Arithmetic that is no matrix product. Backward does `passes` times as much."""
 
     def kernel(count: float) -> Kernel:
         cost = streaming(_REDUCTION, _largest(op))
         return lambda moved_bytes: replace(cost(moved_bytes), flops=round(count))
 
-    return Plan(kernel(flops), [BackwardStep([op.input(0)], kernel(passes * flops), saved)])
+    return OpKernels(kernel(flops), [BackwardStep([op.input(0)], kernel(passes * flops), saved)])
 
 
-def _fourier(op: Op) -> Plan:
+def _fourier(op: Op) -> OpKernels:
     """A fast transform of n complex points takes 5 n log2(n) FLOPs, and of real ones half."""
     x, result = op.input(0), op.result
     if op.type == "STFT":
@@ -199,15 +207,15 @@ def _scalar(value: Value | None, default: int) -> int:
     return default if value is None or value.data is None else int(value.data.item())
 
 
-def _determinant(op: Op) -> Plan:
+def _determinant(op: Op) -> OpKernels:
     """An LU factorization takes 2/3 n^3 FLOPs, and the inverse that backward needs 2 n^3."""
     x = op.input(0)
     return _with_flops(op, 2 / 3 * x.elements * x.shape[-1], [x, op.result], passes=3)
 
 
-def _regions(op: Op) -> Plan:
+def _regions(op: Op) -> OpKernels:
     kernel = streaming(OperatorKind.GATHER, op.result)
-    return Plan(kernel, [BackwardStep([op.input(0)], kernel, op.operands[1:])])
+    return OpKernels(kernel, [BackwardStep([op.input(0)], kernel, op.operands[1:])])
 
 
 def _each(names: str, rule: Rule) -> dict[str, Rule]:
@@ -215,7 +223,7 @@ def _each(names: str, rule: Rule) -> dict[str, Rule]:
 
 
 _RULES: Mapping[str, Rule] = {
-    **matrix_rules.RULES,
+    **products.RULES,
     **_each("Identity Squeeze Unsqueeze Transpose", _view),
     **_each("Reshape Flatten", _reshape),
     **_each("Slice Split", _part),
@@ -224,7 +232,7 @@ _RULES: Mapping[str, Rule] = {
     **_each("Gather GatherElements GatherND", _gather),
     **_each("Scatter ScatterElements ScatterND", _scatter),
     **_each("MaxPool GlobalMaxPool", _max_pool),
-    JOINED_WEIGHTS: lambda op: Plan(None, [BackwardStep(op.operands)]),
+    JOINED_WEIGHTS: lambda op: OpKernels(None, [BackwardStep(op.operands)]),
     "Cast": _cast,
     "Concat": _concat,
     "Expand": _expand,

@@ -1,4 +1,4 @@
-"""Plans for matrix products, convolutions, attention and recurrent cells."""
+"""The kernels of matrix products, convolutions, attention and recurrent cells."""
 
 import math
 from collections.abc import Mapping
@@ -9,7 +9,13 @@ from onnx import TensorProto
 
 from itercast_schemas.nodes import Cost, OperatorKind
 from itercast_tracegen import costs
-from itercast_tracegen.onnx.cost_rules.kernels import BackwardStep, Kernel, Plan, Rule, streaming
+from itercast_tracegen.onnx.cost_rules.kernels import (
+    BackwardStep,
+    Kernel,
+    OpKernels,
+    Rule,
+    streaming,
+)
 from itercast_tracegen.onnx.program import Op, Value, present
 
 _GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
@@ -20,14 +26,14 @@ def _bias_steps(op: Op, index: int) -> list[BackwardStep]:
     return [BackwardStep([bias], streaming(OperatorKind.REDUCTION, op.result))] if bias else []
 
 
-def _product(op: Op, batch: int, m: int, n: int, k: int) -> Plan:
+def _product(op: Op, batch: int, m: int, n: int, k: int) -> OpKernels:
     a, b, dtype = op.input(0), op.input(1), op.result.dtype
     steps = [
         BackwardStep([a], partial(costs.matmul, batch, m, k, n, dtype), saved=[b]),
         BackwardStep([b], partial(costs.matmul, batch, k, n, m, dtype), saved=[a]),
     ]
     # The bias's gradient is ready first, as it is in PyTorch.
-    return Plan(partial(costs.matmul, batch, m, n, k, dtype), [*_bias_steps(op, 2), *steps])
+    return OpKernels(partial(costs.matmul, batch, m, n, k, dtype), [*_bias_steps(op, 2), *steps])
 
 
 def _matmul_sizes(a: Value, b: Value, result: Value) -> tuple[int, int, int, int]:
@@ -38,42 +44,42 @@ def _matmul_sizes(a: Value, b: Value, result: Value) -> tuple[int, int, int, int
     return math.prod(result.shape[: -2 if len(a.shape) > 1 else -1]), m, n, k
 
 
-def _matmul(op: Op) -> Plan:
+def _matmul(op: Op) -> OpKernels:
     return _product(op, *_matmul_sizes(op.input(0), op.input(1), op.result))
 
 
-def _gemm(op: Op) -> Plan:
+def _gemm(op: Op) -> OpKernels:
     m, n = op.result.shape
     return _product(op, 1, m, n, op.input(0).shape[0 if op.attributes.get("transA") else 1])
 
 
-def _integer_matmul(op: Op) -> Plan:
+def _integer_matmul(op: Op) -> OpKernels:
     a, b = op.input(0), op.input(3 if op.type == "QLinearMatMul" else 1)
-    return Plan(partial(costs.matmul, *_matmul_sizes(a, b, op.result), a.dtype))
+    return OpKernels(partial(costs.matmul, *_matmul_sizes(a, b, op.result), a.dtype))
 
 
-def _packed_matmul(op: Op) -> Plan:
+def _packed_matmul(op: Op) -> OpKernels:
     """The weights are quantized and fixed, but the gradient still passes through them."""
     x, n = op.input(0), op.result.shape[-1]
     m, k = math.prod(x.shape[:-1]), x.shape[-1]
     step = BackwardStep([x], partial(costs.matmul, 1, m, k, n, x.dtype), present(op.inputs[1:5]))
-    return Plan(partial(costs.matmul, 1, m, n, k, x.dtype), [*_bias_steps(op, 5), step])
+    return OpKernels(partial(costs.matmul, 1, m, n, k, x.dtype), [*_bias_steps(op, 5), step])
 
 
-def _einsum(op: Op) -> Plan:
+def _einsum(op: Op) -> OpKernels:
     x = op.input(0)
     if len(op.operands) == 1:
         kernel = streaming(OperatorKind.REDUCTION, max(op.result, x, key=lambda v: v.elements))
-        return Plan(kernel, [BackwardStep([x], kernel)])
+        return OpKernels(kernel, [BackwardStep([x], kernel)])
     batch, m, n, k = op.attributes["gemm"]
     if k == 1:
         # Nothing is summed over both operands: it multiplies elements, not matrices.
         kernel, y = streaming(OperatorKind.ELEMENTWISE, op.result), op.input(1)
-        return Plan(kernel, [BackwardStep([x], kernel, [y]), BackwardStep([y], kernel, [x])])
+        return OpKernels(kernel, [BackwardStep([x], kernel, [y]), BackwardStep([y], kernel, [x])])
     return _product(op, batch, m, n, k)
 
 
-def _grouped_matmul(op: Op) -> Plan:
+def _grouped_matmul(op: Op) -> OpKernels:
     """How the rows are split among the groups does not change the FLOPs."""
     x, weights, choices = op.input(0), op.input(1), op.input(2)
     groups, n, k = weights.shape[0], op.result.shape[-1], x.shape[-1]
@@ -87,36 +93,36 @@ def _grouped_matmul(op: Op) -> Plan:
         BackwardStep([x], kernel(m, k, n), [weights, choices]),
         BackwardStep([weights], kernel(k, n, m), [x, choices]),
     ]
-    return Plan(kernel(m, n, k), [*_bias_steps(op, 3), *steps])
+    return OpKernels(kernel(m, n, k), [*_bias_steps(op, 3), *steps])
 
 
-def _fixed_product(op: Op, batch: int, m: int, n: int, k: int) -> Plan:
+def _fixed_product(op: Op, batch: int, m: int, n: int, k: int) -> OpKernels:
     """The first input times a matrix that is no input."""
     x = op.input(0)
     step = BackwardStep([x], partial(costs.matmul, batch, m, k, n, x.dtype))
-    return Plan(partial(costs.matmul, batch, m, n, k, x.dtype), [step])
+    return OpKernels(partial(costs.matmul, batch, m, n, k, x.dtype), [step])
 
 
-def _affine_grid(op: Op) -> Plan:
+def _affine_grid(op: Op) -> OpKernels:
     batch, axes, columns = op.input(0).shape
     return _fixed_product(op, batch, axes, math.prod(op.result.shape[1:-1]), columns)
 
 
-def _classical_model(op: Op) -> Plan:
+def _classical_model(op: Op) -> OpKernels:
     """Linear models and support vector machines, which hold their matrix as an attribute."""
     *rows, k = op.input(0).shape
     matrix = op.attributes.get("support_vectors") or op.attributes.get("coefficients", ())
     return _fixed_product(op, 1, math.prod(rows), len(matrix) // k, k)
 
 
-def _convolution(op: Op) -> Plan:
+def _convolution(op: Op) -> OpKernels:
     x, weight = op.input(0), op.input(3 if op.type == "QLinearConv" else 1)
     grid = (x if op.type == "ConvTranspose" else op.result).shape
     groups = x.shape[1] if op.type == "CausalConvWithState" else op.attributes.get("group", 1)
     positions = grid[0] * math.prod(grid[2:])
     kernel = partial(costs.convolution, positions, weight.shape, groups, x.dtype)
     if not x.is_float:
-        return Plan(kernel)
+        return OpKernels(kernel)
     # Offsets, masks and states get their gradients from the same product as the input.
     bias, others = (3, (2, 4)) if op.type == "DeformConv" else (2, (3,))
     sampled = [x, *present(map(op.optional, others))]
@@ -124,10 +130,10 @@ def _convolution(op: Op) -> Plan:
         BackwardStep(sampled, kernel, [weight, *(sampled if op.type == "DeformConv" else ())]),
         BackwardStep([weight], kernel, sampled),
     ]
-    return Plan(kernel, [*steps, *_bias_steps(op, bias)])
+    return OpKernels(kernel, [*steps, *_bias_steps(op, bias)])
 
 
-def _linear_attention(op: Op) -> Plan:
+def _linear_attention(op: Op) -> OpKernels:
     """Each token updates every state and reads it for every output. The delta rule reads first."""
     query = op.input(0)
     batch, tokens, width = query.shape
@@ -141,10 +147,10 @@ def _linear_attention(op: Op) -> Plan:
         count = passes * batch * products
         return partial(costs.matmul, count, tokens, value_size, key_size, query.dtype)
 
-    return Plan(kernel(1), [BackwardStep(op.operands, kernel(2), op.operands)])
+    return OpKernels(kernel(1), [BackwardStep(op.operands, kernel(2), op.operands)])
 
 
-def _attention(op: Op) -> Plan:
+def _attention(op: Op) -> OpKernels:
     """Operands are (..., tokens, size), or (batch, tokens, heads x size) with `q_num_heads`."""
     query, key, value = op.input(0), op.input(1), op.input(2)
     heads = op.attributes.get("q_num_heads", 1) if len(query.shape) == 3 else 1
@@ -174,10 +180,10 @@ def _attention(op: Op) -> Plan:
     log_sums = Value("log_sums", (batch_heads, queries), TensorProto.FLOAT)
     targets = [query, key, value, *(x for x in op.operands[3:] if x.is_float)]
     step = BackwardStep(targets, backward, [*op.operands, op.result, log_sums])
-    return Plan(kernel, [step], stash=[log_sums])
+    return OpKernels(kernel, [step], stash=[log_sums])
 
 
-def _recurrent(op: Op) -> Plan:
+def _recurrent(op: Op) -> OpKernels:
     x, weight, recurrence = op.input(0), op.input(1), op.input(2)
     directions, gate_rows, hidden = recurrence.shape
     steps, batch = x.shape[:2][:: -1 if op.attributes.get("layout") else 1]
@@ -201,7 +207,7 @@ def _recurrent(op: Op) -> Plan:
             for value in (*others, *initial)
         ),
     ]
-    return Plan(over(x.shape[2] + hidden), backward, stash=[gates])
+    return OpKernels(over(x.shape[2] + hidden), backward, stash=[gates])
 
 
 RULES: Mapping[str, Rule] = {

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import TensorProto
 
 from itercast_schemas.errors import ExportError
-from itercast_tracegen.onnx.cost_rules.operators import plan_of
+from itercast_tracegen.onnx.cost_rules.operators import kernels_of
 from itercast_tracegen.onnx.forward_graph.scope import Call, LimitError, as_tensor, label_of
 from itercast_tracegen.onnx.forward_graph.sequences import known_integers, members, stack, unbind
 from itercast_tracegen.onnx.program import Binding, Op, Value
@@ -31,7 +31,7 @@ def _run(call: Call, attribute: str, inputs: Sequence[Binding | None] = ()) -> l
 
 
 def _flops(ops: Sequence[Op]) -> int:
-    return sum(forward(0).flops for op in ops if (forward := plan_of(op).forward))
+    return sum(forward(0).flops for op in ops if (forward := kernels_of(op).forward))
 
 
 def _if(call: Call) -> list[Binding]:

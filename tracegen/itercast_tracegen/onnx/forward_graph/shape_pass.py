@@ -15,8 +15,12 @@ from onnx import numpy_helper
 from itercast_schemas.errors import ExportError, ItercastError
 from itercast_schemas.nodes import TensorRole
 from itercast_tracegen.onnx.cost_rules.operators import FAKE_QUANTIZE
-from itercast_tracegen.onnx.forward_graph import control_flow, operator_results, sequences
-from itercast_tracegen.onnx.forward_graph import onnxruntime_ops as runtime_ops
+from itercast_tracegen.onnx.forward_graph import (
+    control_flow,
+    onnxruntime_ops,
+    operator_results,
+    sequences,
+)
 from itercast_tracegen.onnx.forward_graph.einsum import in_pairs
 from itercast_tracegen.onnx.forward_graph.scope import (
     Call,
@@ -129,8 +133,8 @@ class ShapePass:
     def _lowering(self, node: onnx.NodeProto) -> Lowering:
         if (node.domain, node.op_type, node.overload) in self._functions:
             return self._inline
-        if (node.domain, node.op_type) in runtime_ops.LOWERINGS:
-            return runtime_ops.LOWERINGS[node.domain, node.op_type]
+        if (node.domain, node.op_type) in onnxruntime_ops.LOWERINGS:
+            return onnxruntime_ops.LOWERINGS[node.domain, node.op_type]
         if (node.domain, node.op_type) in _DEFINED_AS_FUNCTIONS:
             return self._inline
         if node.domain:

@@ -18,7 +18,7 @@ def check_size(model: onnx.ModelProto, folder: Path, inputs: BoundInputs) -> Non
     if not (has_bodies or model.functions):
         return
     try:
-        _Count(model, folder, inputs.dims).run(inputs.values)
+        _CountingPass(model, folder, inputs.dims).run(inputs.values)
     except LimitError:
         raise
     except ExportError:
@@ -26,7 +26,7 @@ def check_size(model: onnx.ModelProto, folder: Path, inputs: BoundInputs) -> Non
         return
 
 
-class _Count(ShapePass):
+class _CountingPass(ShapePass):
     """Runs one round of each loop, and each function once for operands that are alike."""
 
     only_counts = True
@@ -38,7 +38,7 @@ class _Count(ShapePass):
     def _inline(self, call: Call) -> list[Binding]:
         node = call.node
         attributes = tuple(entry.SerializeToString() for entry in node.attribute)
-        key = (node.domain, node.op_type, node.overload, attributes, *map(_likeness, call.inputs))
+        key = (node.domain, node.op_type, node.overload, attributes, *map(_call_key, call.inputs))
         if key in self._calls:
             self.count(self._calls[key][0])
         else:
@@ -47,9 +47,9 @@ class _Count(ShapePass):
         return self._calls[key][1]
 
 
-def _likeness(binding: Binding | None) -> Hashable:
+def _call_key(binding: Binding | None) -> Hashable:
     """What can decide how often something runs: shapes, and known integers and booleans."""
     if binding is None or isinstance(binding, tuple):
-        return binding and tuple(map(_likeness, binding))
+        return binding and tuple(map(_call_key, binding))
     content = None if binding.data is None or binding.is_float else binding.data.tobytes()
     return binding.shape, binding.elem_type, content

@@ -21,7 +21,7 @@ _KEEPS_ELEMENTS = re.compile(
 
 
 @dataclass
-class Folded:
+class FoldedWeights:
     """What the optimizer of torch's current exporter computed ahead of time."""
 
     trained: dict[Value, bool] = field(default_factory=dict)
@@ -49,7 +49,7 @@ def restore_merged(ops: list[Op], folder: Path) -> list[Value]:
         """A cloned layer has an equal bias too, so layers whose biases differ share the matrix."""
         own, other = biases_after(op.result), biases_after(op.input(0))
         differ = bool(own and other and own.isdisjoint(other))
-        return is_anonymous(op.result) and differ and not _is_filler(op.input(0), folder)
+        return is_anonymous(op.result) and differ and not _is_zeros_or_ones(op.input(0), folder)
 
     copies = [
         op
@@ -70,7 +70,7 @@ def restore_merged(ops: list[Op], folder: Path) -> list[Value]:
 
 def restore_folded(
     graph: onnx.GraphProto, ops: list[Op], parameters: set[str], folder: Path
-) -> Folded:
+) -> FoldedWeights:
     """Give a rearranged parameter its name back, and make its further copies views of it."""
     records = {
         info.name: set(re.findall(r"'([^']*)'", entry.value))
@@ -79,13 +79,13 @@ def restore_folded(
         if entry.key == _SOURCES_KEY
     }
     stored = {v.name: v for v in consumers_of(ops) if v.is_initializer and v.is_float}
-    folded, rearranged = Folded(), defaultdict[str, list[Value]](list)
+    folded, rearranged = FoldedWeights(), defaultdict[str, list[Value]](list)
     for name, value in stored.items():
         if name in parameters or name not in records:
             continue
         sources = sorted(records[name] & parameters)
         # Zeros or ones that were made to fit a parameter took only its shape or type.
-        if not sources or (stored.keys() >= set(sources) and _is_filler(value, folder)):
+        if not sources or (stored.keys() >= set(sources) and _is_zeros_or_ones(value, folder)):
             folded.trained[value] = False
         elif len(sources) == 1 and all(
             map(_KEEPS_ELEMENTS.fullmatch, {name, *records[name]} - parameters)
@@ -118,6 +118,6 @@ def _same_elements(first: Value, second: Value, folder: Path) -> bool:
     return np.array_equal(np.sort(a.astype(float), None), np.sort(b.astype(float), None))
 
 
-def _is_filler(value: Value, folder: Path) -> bool:
+def _is_zeros_or_ones(value: Value, folder: Path) -> bool:
     content = read_tensor(value.stored, folder) if value.stored is not None else None
     return content is not None and bool((content == 0).all() or (content == 1).all())

@@ -29,12 +29,12 @@ def _is_affine(value: Value, use: Use) -> bool:
     if not value.is_vector or use.op.type not in ("Add", "Sum", "Mul"):
         return False
     others = [other for slot, other in enumerate(use.op.inputs) if other and slot != use.slot]
-    if use.op.type != "Mul" and any(_maker(other) in _LAYERS for other in others):
+    if use.op.type != "Mul" and any(_producer_type(other) in _LAYERS for other in others):
         return True
     return any(_is_normalized(other, _LONGEST_NORMALIZATION_TAIL) for other in others)
 
 
-def _maker(value: Value) -> str:
+def _producer_type(value: Value) -> str:
     while value.producer and value.producer.type in _VIEWS:
         value = value.producer.input(0)
     return value.producer.type if value.producer else ""
@@ -51,7 +51,7 @@ def _is_normalized(value: Value, most_ops: int) -> bool:
     )
 
 
-class Evidence:
+class ParameterEvidence:
     def __init__(self, ops: list[Op], *, from_torchscript: bool) -> None:
         self._from_torchscript = from_torchscript
         self._types = defaultdict[str, set[str]](set)

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import onnx
 
+from itercast_schemas.name_lists import some_of
 from itercast_tracegen.onnx.layers import is_one_module
-from itercast_tracegen.onnx.program import Op, some_names
+from itercast_tracegen.onnx.program import Op
 from itercast_tracegen.onnx.weights.parameters import Weights
 
 _EXPORT_AGAIN = (
@@ -18,7 +19,7 @@ _MANY_CONVOLUTIONS = 10
 
 def lossy_export_warnings(graph: onnx.GraphProto, weights: Weights, ops: list[Op]) -> Iterator[str]:
     if weights.restored:
-        names = some_names(value.trace_name for value in weights.restored)
+        names = some_of(value.trace_name for value in weights.restored)
         yield (
             f"The exporter merged weights of equal value; {names} were counted as parameters of "
             "their own again. If the model ties them, export it with do_constant_folding=False."
@@ -50,7 +51,7 @@ def _missing_parameters(weights: Weights) -> Iterator[str]:
     missing = [name for name in listed if name not in found and name not in weights.altered]
     if missing:
         yield (
-            f"The model's parameters {some_names(missing)} are not in the file. Unless they are "
+            f"The model's parameters {some_of(missing)} are not in the file. Unless they are "
             "tied or unused, the exporter folded or merged them, and their gradients are missing."
         )
 
@@ -59,7 +60,7 @@ def _altered_parameters(weights: Weights) -> Iterator[str]:
     listed = sum(kind == "PARAMETER" for kind in weights.declared.values())
     if weights.altered:
         yield (
-            f"The exporter folded the parameters {some_names(weights.altered)} into other "
+            f"The exporter folded the parameters {some_of(weights.altered)} into other "
             "tensors, so their gradients may be wrong in number and size."
         )
     elif len(weights.uses) > listed:
@@ -74,7 +75,7 @@ def _joined_cell_weights(ops: list[Op]) -> Iterator[str]:
     biases = [bias for op in cells if (bias := op.optional(3)) and bias.is_initializer]
     if joined := [bias.trace_name for bias in biases if bias.name.startswith("onnx::")]:
         yield (
-            f"The exporter joined a recurrent layer's parameters into {some_names(joined)}, so "
+            f"The exporter joined a recurrent layer's parameters into {some_of(joined)}, so "
             "there are fewer and larger gradients than in the model."
         )
 
@@ -106,6 +107,6 @@ def _shared_vectors(weights: Weights) -> Iterator[str]:
     ]
     if shared:
         yield (
-            f"Several layers use each of {some_names(shared)}. If the model does not share them, "
+            f"Several layers use each of {some_of(shared)}. If the model does not share them, "
             "the exporter merged weights of equal value, and gradients are missing."
         )

@@ -10,16 +10,17 @@ import numpy as np
 import onnx
 
 from itercast_schemas.errors import ConfigError
+from itercast_schemas.name_lists import some_of
 from itercast_schemas.nodes import TensorRole
 from itercast_tracegen.onnx.cost_rules.operators import FAKE_QUANTIZE, RESHAPES
 from itercast_tracegen.onnx.gradient_paths import reached_from
 from itercast_tracegen.onnx.layers import is_anonymous
 from itercast_tracegen.onnx.model_file import read_tensor
-from itercast_tracegen.onnx.program import Op, Value, consumers_of, some_names
-from itercast_tracegen.onnx.weights.derived import Folded, restore_folded, restore_merged
-from itercast_tracegen.onnx.weights.evidence import Evidence, is_named_like_a_weight
+from itercast_tracegen.onnx.program import Op, Value, consumers_of
+from itercast_tracegen.onnx.weights.derived import FoldedWeights, restore_folded, restore_merged
+from itercast_tracegen.onnx.weights.evidence import ParameterEvidence, is_named_like_a_weight
 from itercast_tracegen.onnx.weights.slots import Use
-from itercast_tracegen.onnx.weights.ties import Ties
+from itercast_tracegen.onnx.weights.ties import TiedWeights
 
 _SIGNATURE_KEY = "pkg.torch.export.ExportedProgram.graph_signature"
 _SIGNATURE_LINE = re.compile(r"^\S+: (\w+) target='([^']*)'", re.MULTILINE)
@@ -51,24 +52,28 @@ def find_weights(
     from_torchscript = model.producer_name == "pytorch" and not weights.declared
     restored = restore_merged(ops, folder) if from_torchscript else []
     listed = {name for name, kind in weights.declared.items() if kind == "PARAMETER"}
-    folded = restore_folded(model.graph, ops, listed, folder) if listed else Folded()
+    folded = restore_folded(model.graph, ops, listed, folder) if listed else FoldedWeights()
     weights.altered = folded.altered
-    judge = _Judge(ops, losses, weights.declared, folded, folder, from_torchscript)
-    weights.uses = {value: uses for value, uses in judge.uses.items() if judge.is_parameter(value)}
+    classifier = _ParameterClassifier(
+        ops, losses, weights.declared, folded, folder, from_torchscript
+    )
+    weights.uses = {
+        value: uses for value, uses in classifier.uses.items() if classifier.is_parameter(value)
+    }
     for value in weights.uses:
         value.role, value.data, value.producer = TensorRole.PARAMETER, None, None
     ops[:] = [op for op in ops if op.result not in weights.uses]
     frozen = _name_and_freeze(weights, freeze)
-    ties = Ties(weights.uses, folder, from_torch=model.producer_name == "pytorch")
+    ties = TiedWeights(weights.uses, folder, from_torch=model.producer_name == "pytorch")
     for copy, original in ties.originals.items():
         _make_view(copy, original, weights, ops)
-        for marked in (frozen, judge.reached):
+        for marked in (frozen, classifier.reached):
             if copy in marked:
                 marked.add(original)
     for value in weights.uses:
-        value.requires_grad = value in judge.reached and value not in frozen
+        value.requires_grad = value in classifier.reached and value not in frozen
     weights.restored = [value for value in restored if value.requires_grad and is_anonymous(value)]
-    weights.warnings = [*judge.warnings(weights.uses.keys() - frozen), *ties.warnings]
+    weights.warnings = [*classifier.warnings(weights.uses.keys() - frozen), *ties.warnings]
     return weights
 
 
@@ -99,7 +104,7 @@ def _name_and_freeze(weights: Weights, patterns: Iterable[str]) -> set[Value]:
     for pattern in patterns:
         found = {v for v, both in names.items() if any(_matches(name, pattern) for name in both)}
         if not found:
-            examples = some_names(value.trace_name for value in weights.uses)
+            examples = some_of(value.trace_name for value in weights.uses)
             raise ConfigError(f"--freeze {pattern!r} matches no parameter. There are: {examples}.")
         frozen |= found
     return frozen
@@ -126,18 +131,21 @@ def _rearranging_stored(ops: list[Op]) -> set[Op]:
     return found
 
 
-class _Judge:
+class _ParameterClassifier:
     def __init__(
         self,
         ops: list[Op],
         losses: list[Value],
         declared: dict[str, str],
-        folded: Folded,
+        folded: FoldedWeights,
         folder: Path,
         from_torchscript: bool,
     ) -> None:
         self._declared, self._folder, self._from_torchscript = declared, folder, from_torchscript
-        self._folded, self._evidence = folded, Evidence(ops, from_torchscript=from_torchscript)
+        self._folded, self._evidence = (
+            folded,
+            ParameterEvidence(ops, from_torchscript=from_torchscript),
+        )
         self._consumers = consumers_of(ops)
         self._rearranging = _rearranging_stored(ops)
         self.reached = reached_from(losses, ops)
@@ -187,17 +195,17 @@ class _Judge:
     def warnings(self, unfrozen: set[Value]) -> Iterator[str]:
         if doubtful := [value.trace_name for value in self._doubtful if value in unfrozen]:
             yield (
-                f"Taken for trainable, though the file does not say so: {some_names(doubtful)}. "
+                f"Taken for trainable, though the file does not say so: {some_of(doubtful)}. "
                 "Use --freeze for those that are constants."
             )
         if self._fixed:
             yield (
                 "Used like weights but stored in Constant nodes, so taken for fixed: "
-                f"{some_names(value.name for value in self._fixed)}. To train them, store them as "
+                f"{some_of(value.name for value in self._fixed)}. To train them, store them as "
                 "initializers."
             )
         if idle := [v.trace_name for v in self.uses if v in unfrozen and v not in self.reached]:
-            yield f"The loss does not depend on {some_names(idle)}, so no gradient is reduced."
+            yield f"The loss does not depend on {some_of(idle)}, so no gradient is reduced."
 
     def _uses_of(self, value: Value) -> Iterator[Use]:
         """Its uses, seen through operators that only rearrange it."""

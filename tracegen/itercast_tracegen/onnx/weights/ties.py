@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from itercast_schemas.name_lists import some_of
 from itercast_tracegen.onnx.layers import is_anonymous
 from itercast_tracegen.onnx.model_file import read_ends, read_tensor
-from itercast_tracegen.onnx.program import Value, some_names
+from itercast_tracegen.onnx.program import Value
 from itercast_tracegen.onnx.weights.slots import Use
 
 
-class Ties:
+class TiedWeights:
     """Equal matrices in different roles are tied. In one role, their layers may be clones."""
 
     def __init__(self, uses: Mapping[Value, list[Use]], folder: Path, *, from_torch: bool) -> None:
@@ -37,7 +38,7 @@ class Ties:
             # torch stores a tied parameter under one name, so a second name is a second parameter.
             while len(candidates) > 1 and (not from_torch or is_anonymous(candidates[-1])):
                 candidates = self._tie_to_first(candidates, from_torch)
-        self.warnings += self._suspects(unreadable)
+        self.warnings += self._unverified_ties(unreadable)
 
     def _tie_to_first(self, candidates: list[Value], from_torch: bool) -> list[Value]:
         """Returns the candidates that differ from the first."""
@@ -59,7 +60,7 @@ class Ties:
             self.originals.update(dict.fromkeys(copies, first))
         elif twins := [copy.trace_name for copy in copies if copy.stored is not first.stored]:
             self.warnings.append(
-                f"{some_names(twins)} and {first.trace_name} are equal, and are counted apart, as "
+                f"{some_of(twins)} and {first.trace_name} are equal, and are counted apart, as "
                 "in cloned layers. If the model ties them, export it with one tensor for both."
             )
         return [other for other in others if other not in copies]
@@ -68,7 +69,7 @@ class Ties:
         content = None if value.stored is None else read_tensor(value.stored, self._folder)
         return None if content is None else content.reshape(len(content), -1)
 
-    def _suspects(self, unreadable: list[Value]) -> Iterator[str]:
+    def _unverified_ties(self, unreadable: list[Value]) -> Iterator[str]:
         """Without the contents, only a nameless last matrix of a table's size suggests a tie."""
         products = [v for v in self._roles if self._roles[v] <= {"MatMul", "Gemm"}]
         for head in filter(is_anonymous, products[-1:]):

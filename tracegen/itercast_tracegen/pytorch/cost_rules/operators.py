@@ -18,7 +18,7 @@ from itercast_tracegen.pytorch.cost_rules.kinds import OVERWRITES, STREAMING_KIN
 from itercast_tracegen.pytorch.cost_rules.products import PRODUCT_RULES
 from itercast_tracegen.pytorch.cost_rules.solvers import SOLVER_FLOPS
 from itercast_tracegen.pytorch.internals import Op, sparse_values
-from itercast_tracegen.pytorch.operators import Call, facts_of, names
+from itercast_tracegen.pytorch.operators import Call, info_of, names
 from itercast_tracegen.pytorch.precision import at_current_precision
 from itercast_tracegen.pytorch.tensors import dtype_name, is_sparse, operands, total_bytes
 
@@ -27,7 +27,7 @@ _Rule = Callable[[Call, list[Tensor]], Cost]
 
 def cost_of(call: Call, outputs: list[Tensor]) -> Cost:
     """`outputs` are the tensors that the call wrote. Its kind is OTHER if there is no rule."""
-    name = call.facts.name.removesuffix("_")
+    name = call.info.name.removesuffix("_")
     if name in PRODUCT_RULES:
         return at_current_precision(PRODUCT_RULES[name](call, outputs, _moved_bytes(call, outputs)))
     if name in SOLVER_FLOPS:
@@ -48,7 +48,7 @@ def _registered_flops(call: Call, outputs: list[Tensor]) -> int | None:
     flops = formula(*call.args, **call.kwargs, out_val=internals.result_of(call.op, outputs))
     if not isinstance(flops, SupportsFloat) or not 0 <= float(flops) < 2**63:
         raise ExportError(
-            f"the FLOP formula that is registered for {call.facts.name} returned {flops!r:.60}. "
+            f"the FLOP formula that is registered for {call.info.name} returned {flops!r:.60}. "
             "It must return a number from 0 to 2^63."
         )
     return round(float(flops))
@@ -56,7 +56,7 @@ def _registered_flops(call: Call, outputs: list[Tensor]) -> int | None:
 
 def _moved_bytes(call: Call, outputs: list[Tensor]) -> int:
     read = {id(tensor): tensor for tensor in call.read()}
-    if call.facts.name in OVERWRITES or call.kwargs.get("out") is not None:
+    if call.info.name in OVERWRITES or call.kwargs.get("out") is not None:
         for tensor in outputs:
             read.pop(id(tensor), None)
     return total_bytes(read.values()) + total_bytes(outputs)
@@ -64,7 +64,7 @@ def _moved_bytes(call: Call, outputs: list[Tensor]) -> int:
 
 @functools.cache
 def _kind_of(op: Op) -> OperatorKind:
-    name = facts_of(op).name.removeprefix("_foreach_").removesuffix("_")
+    name = info_of(op).name.removeprefix("_foreach_").removesuffix("_")
     if name in STREAMING_KINDS:
         return STREAMING_KINDS[name]
     # In-place and list variants often lack the tags of the operator that they are named after.
@@ -100,7 +100,7 @@ def _by_formula(call: Call, outputs: list[Tensor], flops: float) -> Cost:
 
 def _fourier_transform(call: Call, outputs: list[Tensor]) -> Cost:
     """The usual count: 5 N log2 N for N complex points, and half of it for real ones."""
-    signal = outputs[0] if call.facts.name == "_fft_c2r" else call.args[0]
+    signal = outputs[0] if call.info.name == "_fft_c2r" else call.args[0]
     points = math.prod(signal.shape[dim] for dim in call["dim"])
     flops = (5 if signal.is_complex() else 2.5) * signal.numel() * math.log2(points)
     return replace(_streaming(call, outputs, OperatorKind.REDUCTION), flops=round(flops))
@@ -108,7 +108,7 @@ def _fourier_transform(call: Call, outputs: list[Tensor]) -> Cost:
 
 def _distances(call: Call, outputs: list[Tensor]) -> Cost:
     """A difference, a power and a sum for each coordinate of each pair, on the vector units."""
-    is_backward = call.facts.name.endswith("_backward")
+    is_backward = call.info.name.endswith("_backward")
     pairs, points = call.args[:2] if is_backward else (outputs[0], call.args[0])
     flops = 3 * pairs.numel() * points.shape[-1]
     return replace(_streaming(call, outputs, OperatorKind.REDUCTION), flops=flops)
@@ -142,12 +142,12 @@ def _picked_loss_backward(call: Call, outputs: list[Tensor]) -> Cost:
 def _scatter(call: Call, outputs: list[Tensor]) -> Cost:
     """In place, only the addressed elements are touched. Otherwise the rest is copied too."""
     target, *others = call.inputs
-    if not call.facts.written:
+    if not call.info.written:
         return _streaming(call, outputs, OperatorKind.GATHER)
     addressed = max(tensor.numel() for tensor in others)
     if call["indices"] is not None:
         addressed = max(addressed, _elements_indexed(target, call["indices"]))
-    elif call.facts.name == "index_fill_":
+    elif call.info.name == "index_fill_":
         addressed *= target.numel() // max(target.shape[call["dim"]], 1)
     addressed_bytes = min(addressed, target.numel()) * target.element_size()
     dtype = dtype_name(target.dtype)

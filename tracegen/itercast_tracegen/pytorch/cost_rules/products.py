@@ -88,7 +88,7 @@ def _row_products(call: Call, outputs: list[Tensor], moved_bytes: int) -> Cost:
 
 def _convolution_pass(call: Call, output: Tensor, moved_bytes: int) -> Cost:
     image, weight = call["input"] if call["self"] is None else call["self"], call["weight"]
-    is_transposed = call["transposed"] or "transpose" in call.facts.name
+    is_transposed = call["transposed"] or "transpose" in call.info.name
     swept = image if is_transposed else output
     positions = swept.shape[0] * math.prod(swept.shape[2:])
     groups = (output if is_transposed else image).shape[1] // weight.shape[1]
@@ -126,7 +126,7 @@ def _attention(call: Call, _outputs: list[Tensor], moved_bytes: int) -> Cost:
     sizes = (math.prod(batch), queries, call["key"].shape[-2], key_size, call["value"].shape[-1])
     dtype = dtype_name(call["query"].dtype)
     cost = costs.attention(*sizes, dtype, moved_bytes, causal=bool(call["is_causal"]))
-    if not call.facts.name.endswith("_backward"):
+    if not call.info.name.endswith("_backward"):
         return cost
     return costs.attention_backward(cost, key_size, query=True, key=True, value=True, mask=False)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -13,13 +14,12 @@ from itercast_tracegen import costs
 from itercast_tracegen.pytorch.distributed import internals, operators
 from itercast_tracegen.pytorch.distributed.operators import Signature
 from itercast_tracegen.pytorch.operators import Call
-from itercast_tracegen.pytorch.process_state import patched
 from itercast_tracegen.pytorch.recording.events import Allocation, Communicator, Exchange, Wait
 from itercast_tracegen.pytorch.recording.recorder import Recorder
-from itercast_tracegen.pytorch.tensors import Form, dtype_name, operands, total_bytes
+from itercast_tracegen.pytorch.tensors import dtype_name, operands, total_bytes
 
 
-class Exchanges:
+class ExchangeRecorder:
     """With `alike_counts`, an all-to-all of known integers returns what every rank sent."""
 
     def __init__(self, recorder: Recorder, *, alike_counts: bool) -> None:
@@ -46,8 +46,8 @@ class Exchanges:
             return True
 
         with (
-            patched(self._recorder, "handlers", handlers),
-            patched(internals.FakeWork, "wait", wait),
+            patch.object(self._recorder, "handlers", handlers),
+            patch.object(internals.FakeWork, "wait", wait),
         ):
             yield
 
@@ -61,9 +61,9 @@ class Exchanges:
 
     def _functional(self, signature: Signature, call: Call) -> Any:
         group, given = self._communicator(call), call[signature.reads]
-        reads = operands(given)
+        reads, members = operands(given), len(group.members)
         writes = operands(call[signature.writes]) or [
-            self._new(operators.result_form(call, signature.kind, t, len(group.members)), t)
+            self._recorder.new_tensor(operators.result_spec(call, signature.kind, t, members), t)
             for t in reads
         ]
         exchange = self._add(signature, call, group, reads, writes)
@@ -79,7 +79,7 @@ class Exchanges:
         writes: list[Tensor],
     ) -> Exchange:
         recorder, kind = self._recorder, signature.kind
-        layer, phase = recorder.attribution.locate()
+        layer, phase = recorder.tracker.locate()
         is_message = not isinstance(kind, CollectiveKind)
         exchange = Exchange(
             kind=kind,
@@ -89,7 +89,7 @@ class Exchanges:
             phase=phase,
             reads=[recorder.note_use(tensor) for tensor in reads],
             writes=[recorder.note_result(tensor) for tensor in writes],
-            autograd_number=recorder.attribution.autograd_number(),
+            autograd_number=recorder.tracker.autograd_number(),
             stream=recorder.current_stream(),
             peer=group.members[call.args[2]] if is_message else None,
             tag=call["tag"] if is_message else 0,
@@ -129,8 +129,8 @@ class Exchanges:
             recorder.weightless.forget([buffer])
         moved_bytes = total_bytes([*shards, own])
         cost = costs.streaming(OperatorKind.COPY, elements, dtype_name(own.dtype), moved_bytes)
-        place = recorder.attribution.locate()
-        recorder.add_kernel(call.facts.name, cost, place, shards, [own], None)
+        place = recorder.tracker.locate()
+        recorder.add_kernel(call.info.name, cost, place, shards, [own], None)
         return own, buffer
 
     def _communicator(self, call: Call) -> Communicator:
@@ -140,10 +140,6 @@ class Exchanges:
         if name not in self._communicators:
             self._communicators[name] = internals.communicator_of(name)
         return self._communicators[name]
-
-    def _new(self, form: Form, beside: Tensor) -> Tensor:
-        weightless = self._recorder.weightless
-        return form.empty(beside.device) if weightless is None else weightless.fake(form)
 
 
 def _fill(target: Tensor, sources: list[Tensor]) -> None:

@@ -17,12 +17,12 @@ from itercast_schemas.nodes import CollectiveKind, DdpSettings, Phase, TensorRol
 from itercast_tracegen.pytorch.recording.events import (
     Allocation,
     Communicator,
+    DdpReduction,
     Exchange,
     GradientReady,
     Kernel,
     Recording,
     Wait,
-    Wrapping,
 )
 
 _SENT_DTYPES: dict[Any, str | None] = {
@@ -49,14 +49,14 @@ def add_wrappers(
         ignored = wrapper.parameters_to_ignore
         own = {name: each for name, each in wrapper.module.named_parameters() if each.requires_grad}
         reduced = [names[each] for name, each in own.items() if name not in ignored]
-        recording.wrapped |= {names[own[name]]: Wrapping(None) for name in own.keys() & ignored}
+        recording.wrapped |= {names[own[name]]: DdpReduction(None) for name in own.keys() & ignored}
         group, (sent_dtype, hook_group) = group_of(wrapper.process_group), _hook_of(wrapper)
         summing = group if hook_group is None else group_of(hook_group)
         settings = _settings(wrapper, number)
         searches = wrapper.find_unused_parameters and not wrapper.static_graph
         for place, name in enumerate(reduced):
             placed = replace(settings, place=place) if searches else settings
-            recording.wrapped[name] = Wrapping(summing, placed, sent_dtype)
+            recording.wrapped[name] = DdpReduction(summing, placed, sent_dtype)
         if searches or wrapper.static_graph:
             _add_unused(recording, wrapper, reduced)
         collective = partial(Exchange, group=group, layer="", once_per_step=True)

@@ -20,7 +20,7 @@ _MESH_DIMENSION = "mesh_"
 
 
 @dataclass(frozen=True)
-class Recorded:
+class RecordedRank:
     capture: Capture
     rank: DistributedRank
     world: Communicator
@@ -47,7 +47,7 @@ class Recorded:
 
 
 class Groups:
-    def __init__(self, ranks: int, recorded: Mapping[int, Recorded]) -> None:
+    def __init__(self, ranks: int, recorded: Mapping[int, RecordedRank]) -> None:
         used = list(dict.fromkeys(c for each in recorded.values() for c in each.communicators()))
         self.grid = _named(_grid(ranks, recorded, used), used)
         self.known: dict[str, Group] = {}
@@ -65,7 +65,7 @@ class Groups:
     def name(self, group: Communicator | None) -> str:
         return self._add(Group(LOCAL, ())) if group is None else self._names[group]
 
-    def _axes_of_data(self, recorded: Mapping[int, Recorded]) -> tuple[str, ...] | None:
+    def _axes_of_data(self, recorded: Mapping[int, RecordedRank]) -> tuple[str, ...] | None:
         found = {
             self.grid.axes_spanned(ranks) if ranks and self.grid.is_sub_grid(ranks) else None
             for ranks in (each.data_ranks() for each in recorded.values())
@@ -92,12 +92,12 @@ class Groups:
 
 
 @dataclass(frozen=True)
-class RankNaming:
-    """Implements `assembly.Naming`."""
+class InferredNames:
+    """Implements `graph.LayoutNames`."""
 
     groups: Groups
     number: int
-    recorded: Recorded
+    recorded: RecordedRank
 
     def group(self, exchange: Exchange) -> str:
         return self.groups.name(self.recorded.resolved(exchange.group))
@@ -115,7 +115,7 @@ class RankNaming:
         return self.groups.name(self.recorded.gradient_group(event)), elements
 
 
-def _grid(ranks: int, recorded: Mapping[int, Recorded], used: list[Communicator]) -> Grid:
+def _grid(ranks: int, recorded: Mapping[int, RecordedRank], used: list[Communicator]) -> Grid:
     spans = [group.members for group in used] + [each.data_ranks() for each in recorded.values()]
     grid = Grid.fitting(ranks, spans)
     reaches_peers = all(

@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,6 @@ from torch.distributed.tensor import DTensor, _redistribute, debug, placement_ty
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from itercast_tracegen.pytorch.internals import outside_dispatch_modes
-from itercast_tracegen.pytorch.process_state import patched
 from itercast_tracegen.pytorch.recording.events import Communicator
 
 FakeWork: Any = _distributed_c10d.FakeWork
@@ -48,12 +48,12 @@ def only_fake_groups() -> Iterator[None]:
         return group, store
 
     with (
-        patched(distributed_c10d, "_new_process_group_helper", create_fake),
-        patched(distributed_c10d, "_get_default_timeout", lambda _: dist.default_pg_timeout),
-        patched(dist, "is_nccl_available", lambda: True),
-        patched(dist.ProcessGroup, "_get_backend_name", lambda _: dist.Backend.NCCL),
-        patched(dist.ProcessGroup, "name", lambda _: dist.Backend.NCCL),
-        patched(placement_types, "shard_dim_alltoall", _reshard),
+        patch.object(distributed_c10d, "_new_process_group_helper", create_fake),
+        patch.object(distributed_c10d, "_get_default_timeout", lambda _: dist.default_pg_timeout),
+        patch.object(dist, "is_nccl_available", lambda: True),
+        patch.object(dist.ProcessGroup, "_get_backend_name", lambda _: dist.Backend.NCCL),
+        patch.object(dist.ProcessGroup, "name", lambda _: dist.Backend.NCCL),
+        patch.object(placement_types, "shard_dim_alltoall", _reshard),
     ):
         yield
 
@@ -96,20 +96,19 @@ def forget_sharding_decisions() -> None:
 def hiding_sharding_decisions() -> Iterator[None]:
     """To choose placements, DTensor runs operators that no device would, on the global shapes."""
 
-    def hidden(decide: Callable[..., Any]) -> Callable[..., Any]:
+    def hidden(owner: Any, name: str) -> AbstractContextManager[Any]:
+        decide = getattr(owner, name)
+
         def run(*args: Any, **kwargs: Any) -> Any:
             with outside_dispatch_modes():
                 return decide(*args, **kwargs)
 
-        return run
+        return patch.object(owner, name, run)
 
-    deciders = (
-        (type(DTensor._op_dispatcher), "_propagate_op_sharding_dispatch_slow_path"),
-        (_redistribute, "_gen_transform_infos_non_cached"),
-    )
-    with ExitStack() as stack:
-        for owner, name in deciders:
-            stack.enter_context(patched(owner, name, hidden(getattr(owner, name))))
+    with (
+        hidden(type(DTensor._op_dispatcher), "_propagate_op_sharding_dispatch_slow_path"),
+        hidden(_redistribute, "_gen_transform_infos_non_cached"),
+    ):
         yield
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from itercast_schemas.nodes import CollectiveKind, Receive, Send
 from itercast_tracegen.pytorch.operators import Call
 from itercast_tracegen.pytorch.recording.events import ExchangeKind
-from itercast_tracegen.pytorch.tensors import Form
+from itercast_tracegen.pytorch.tensors import TensorSpec
 
 _ALL_REDUCE, _ALL_TO_ALL = CollectiveKind.ALL_REDUCE, CollectiveKind.ALL_TO_ALL
 _ALL_GATHER, _REDUCE_SCATTER = CollectiveKind.ALL_GATHER, CollectiveKind.REDUCE_SCATTER
@@ -64,7 +64,7 @@ FUNCTIONAL = {
 }
 
 
-def result_form(call: Call, kind: ExchangeKind, operand: Tensor, members: int) -> Form:
+def result_spec(call: Call, kind: ExchangeKind, operand: Tensor, members: int) -> TensorSpec:
     """Of a functional collective."""
     shape = list(operand.shape)
     if kind is _ALL_GATHER:
@@ -76,7 +76,7 @@ def result_form(call: Call, kind: ExchangeKind, operand: Tensor, members: int) -
         shape[call["shard_dim"]] //= members
     elif kind is _ALL_TO_ALL and call["output_split_sizes"]:
         shape[0] = sum(call["output_split_sizes"])
-    return Form.dense(tuple(shape), operand.dtype)
+    return TensorSpec.dense(shape, operand.dtype)
 
 
 def buffer_bytes(

@@ -18,7 +18,11 @@ from itercast_schemas.trace import Graph, Trace
 from itercast_tracegen.options import Progress
 from itercast_tracegen.pytorch.capture import Capture
 from itercast_tracegen.pytorch.distributed.grid import Grid
-from itercast_tracegen.pytorch.distributed.inferred_layout import Groups, RankNaming, Recorded
+from itercast_tracegen.pytorch.distributed.inferred_layout import (
+    Groups,
+    InferredNames,
+    RecordedRank,
+)
 from itercast_tracegen.pytorch.distributed.rank import DistributedRank
 from itercast_tracegen.pytorch.distributed.replicas import find_replicas, sizes_of
 from itercast_tracegen.pytorch.distributed.tensor_parallel import CaptureRank
@@ -33,8 +37,8 @@ _MOST_WHOLE_EVENTS = 50_000
 _MOST_RECORDED_RANKS = 256
 
 
-def trace_as_written(capture: CaptureRank, ranks: int, progress: Progress | None) -> Trace:
-    world = _Recorder(capture, ranks, progress)
+def trace_ranks(capture: CaptureRank, ranks: int, progress: Progress | None) -> Trace:
+    world = _RecordedWorld(capture, ranks, progress)
     first = world.record(0)
     if not world.rank_was_read and _is_plain(first, ranks):
         return first.capture.data_parallel()
@@ -52,7 +56,7 @@ def trace_as_written(capture: CaptureRank, ranks: int, progress: Progress | None
     return _trace(world)
 
 
-def measure_as_written(unmeasured: Trace, measure: CaptureRank, ranks: int) -> Trace:
+def measure_replica(unmeasured: Trace, measure: CaptureRank, ranks: int) -> Trace:
     if unmeasured.layout.axes != Layout().axes:
         raise ConfigError(
             "--measure cannot be applied to a model that parallelizes itself: the noise in its "
@@ -64,7 +68,7 @@ def measure_as_written(unmeasured: Trace, measure: CaptureRank, ranks: int) -> T
 
 def trace_unsized(alone: Capture, capture: CaptureRank) -> Trace:
     """For a model that has asked whether it is distributed, and was told no."""
-    asks = "the model asks whether it is distributed, and as one of several ranks"
+    asks = "the model looks for a process group, and as one of several ranks"
     advice = "Give their number, with --world-size N."
     try:
         with fake_world(0, _TRIAL_RANKS):
@@ -85,21 +89,21 @@ def _products(recording: Recording) -> list[Cost]:
     return [kernel.cost for kernel in recording.kernels() if kernel.cost.kind in MATRIX_KINDS]
 
 
-class _Recorder:
+class _RecordedWorld:
     def __init__(self, capture: CaptureRank, ranks: int, progress: Progress | None) -> None:
         self.ranks = ranks
-        self.recorded: dict[int, Recorded] = {}
+        self.recorded: dict[int, RecordedRank] = {}
         self.rank_was_read = False
         self._capture, self._progress = capture, progress
         self._all = Communicator(tuple(range(ranks)))
         self._sizes_alone = cache(partial(_sizes_alone, capture))
 
-    def record(self, number: int) -> Recorded:
+    def record(self, number: int) -> RecordedRank:
         if self._progress is not None:
             self._progress(f"recording rank {number}")
         rank = DistributedRank()
         with fake_world(number, self.ranks) as world:
-            self.recorded[number] = Recorded(self._capture(rank), rank, self._all)
+            self.recorded[number] = RecordedRank(self._capture(rank), rank, self._all)
         rank.replicas = find_replicas(self.recorded[number], number, self._sizes_alone)
         self.rank_was_read |= world.rank_was_read
         return self.recorded[number]
@@ -107,7 +111,7 @@ class _Recorder:
     def assemble(self) -> tuple[Groups, dict[int, Graph]]:
         groups = Groups(self.ranks, self.recorded)
         return groups, {
-            number: each.capture.graph(RankNaming(groups, number, each))
+            number: each.capture.graph(InferredNames(groups, number, each))
             for number, each in sorted(self.recorded.items())
         }
 
@@ -119,7 +123,7 @@ def _sizes_alone(capture: CaptureRank) -> dict[str, int]:
     return {}
 
 
-def _is_plain(recorded: Recorded, ranks: int) -> bool:
+def _is_plain(recorded: RecordedRank, ranks: int) -> bool:
     recording, replicas = recorded.capture.recording, recorded.rank.replicas
     is_partial = any(gradient.partial_over for gradient in recording.gradients().values())
     groups = [replicas.get(parameter.name) for parameter in recording.gradients()]
@@ -127,7 +131,7 @@ def _is_plain(recorded: Recorded, ranks: int) -> bool:
     return reduces_over_all and not recording.exchanges() and not is_partial
 
 
-def _needed(world: _Recorder, whole: bool) -> set[int]:
+def _needed(world: _RecordedWorld, whole: bool) -> set[int]:
     if whole:
         return set(range(world.ranks))
     groups, graphs = world.assemble()
@@ -153,7 +157,7 @@ def _class_axes(grid: Grid, graphs: Mapping[int, Graph]) -> tuple[str, ...]:
     return next(filter(tell_the_graph, sorted(choices, key=grid.positions)))
 
 
-def _check_gradient_dtype(recorded: Recorded) -> None:
+def _check_gradient_dtype(recorded: RecordedRank) -> None:
     gradients = recorded.capture.recording.gradients().values()
     if recorded.capture.options.grad_dtype and not any(map(recorded.gradient_group, gradients)):
         raise ConfigError(
@@ -161,7 +165,7 @@ def _check_gradient_dtype(recorded: Recorded) -> None:
         )
 
 
-def _trace(world: _Recorder) -> Trace:
+def _trace(world: _RecordedWorld) -> Trace:
     recorded, first = world.recorded.values(), world.recorded[0]
     warnings = [warning for each in recorded for warning in each.capture.warnings]
     warnings += level_all_to_alls(each.capture.recording for each in recorded)

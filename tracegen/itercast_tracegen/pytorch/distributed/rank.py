@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
+from unittest.mock import patch
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -11,12 +12,11 @@ from torch.distributed.tensor import DTensor
 from itercast_schemas.errors import ExportError
 from itercast_tracegen.pytorch import internals as torch_internals
 from itercast_tracegen.pytorch.distributed import dtensors, internals
-from itercast_tracegen.pytorch.distributed.collectives import Exchanges
-from itercast_tracegen.pytorch.distributed.streams import Streams
+from itercast_tracegen.pytorch.distributed.collectives import ExchangeRecorder
+from itercast_tracegen.pytorch.distributed.streams import StreamRecorder
 from itercast_tracegen.pytorch.gpu_kernels.attention import ATTENTION
 from itercast_tracegen.pytorch.gpu_kernels.replacements import RMS_NORM
 from itercast_tracegen.pytorch.model.borrowed_module import matching
-from itercast_tracegen.pytorch.process_state import patched
 from itercast_tracegen.pytorch.recording.events import Communicator
 from itercast_tracegen.pytorch.recording.recorder import Recorder
 from itercast_tracegen.pytorch.user_errors import some_of
@@ -32,7 +32,7 @@ class DistributedRank:
 
     shard: Sharder | None = None
     alike_counts: bool = False
-    """See `Exchanges`."""
+    """See `ExchangeRecorder`."""
     gradient_axes: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """By parameter, where the module declares them."""
     replicas: dict[str, Communicator] = field(default_factory=dict)
@@ -61,7 +61,7 @@ class DistributedRank:
     def prepare(self, root: nn.Module, warnings: list[str]) -> None:
         if self.shard is not None:
             _shard_keeping_ties(root, self.shard)
-            warnings += _gaps_in_plan(root)
+            warnings += _style_warnings(root)
         internals.start_fsdp(root)
         self.gradient_axes = dict(getattr(root, "gradient_axes", {}))
         names: dict[Tensor, str] = {each: name for name, each in root.named_parameters()}
@@ -86,10 +86,10 @@ class DistributedRank:
             RMS_NORM: dtensors.on_local_parts(plain[RMS_NORM], lambda *a: len(a[1]), shared=1),
         }
         with (
-            patched(recorder, "replacements", replacements),
-            patched(recorder, "partial_over", dtensors.partial_over),
-            Exchanges(recorder, alike_counts=self.alike_counts).recording(),
-            Streams(recorder).recording(),
+            patch.object(recorder, "replacements", replacements),
+            patch.object(recorder, "partial_over", dtensors.partial_over),
+            ExchangeRecorder(recorder, alike_counts=self.alike_counts).recording(),
+            StreamRecorder(recorder).recording(),
         ):
             yield
 
@@ -103,7 +103,7 @@ def _declared_local(root: nn.Module) -> set[str] | None:
 
 
 def _shard_keeping_ties(root: nn.Module, shard: Sharder) -> None:
-    """A plan gives each module a parameter of its own, which would count a tied weight twice."""
+    """A style gives each module a parameter of its own, which would count a tied weight twice."""
     if any(isinstance(parameter, DTensor) for parameter in root.parameters()):
         raise ExportError(
             "the model is sharded already. Leave out --parallel and --tp-plan, and trace its "
@@ -128,7 +128,7 @@ def _shard_keeping_ties(root: nn.Module, shard: Sharder) -> None:
         parameter.requires_grad_(trainable.get(name, parameter.requires_grad))
 
 
-def _gaps_in_plan(root: nn.Module) -> list[str]:
+def _style_warnings(root: nn.Module) -> list[str]:
     warnings = []
     if uneven := [name for name, each in root.named_parameters() if dtensors.is_uneven(each)]:
         warnings.append(

@@ -7,13 +7,13 @@ from itercast_schemas.errors import ExportError
 from itercast_schemas.nodes import CollectiveKind
 from itercast_tracegen.pytorch.distributed.data_flow import reduced_by_model, sign_of_sharding
 from itercast_tracegen.pytorch.distributed.grid import Grid
-from itercast_tracegen.pytorch.distributed.inferred_layout import Recorded
+from itercast_tracegen.pytorch.distributed.inferred_layout import RecordedRank
 from itercast_tracegen.pytorch.recording.events import Communicator, Exchange, Recording
 from itercast_tracegen.pytorch.user_errors import some_of
 
 
 def find_replicas(
-    recorded: Recorded, number: int, sizes_alone: Callable[[], dict[str, int]]
+    recorded: RecordedRank, number: int, sizes_alone: Callable[[], dict[str, int]]
 ) -> dict[str, Communicator]:
     """A gradient that nothing reduces is data parallel, unless its parameter may be a shard.
 
@@ -21,20 +21,20 @@ def find_replicas(
     """
     recording, rank = recorded.capture.recording, recorded.rank
     replicas = {
-        name: recorded.resolved(wrapping.group)
-        for name, wrapping in recording.wrapped.items()
-        if wrapping.group is not None
+        name: recorded.resolved(reduction.group)
+        for name, reduction in recording.wrapped.items()
+        if reduction.group is not None
     }
     settled = {*recording.wrapped, *rank.padded, *(rank.local or ()), *reduced_by_model(recording)}
     left = {p.name: event for p, event in recording.gradients().items() if p.name not in settled}
     if not left:
         return replicas
-    if rank.local is None and (doubt := _doubt(recorded, set(left), sizes_alone)):
+    if rank.local is None and (doubt := _sharding_evidence(recorded, set(left), sizes_alone)):
         if replicas or rank.fsdp_ranks:
             # What the wrappers leave out beside such calls is sharded, as DLRM's tables are.
             return replicas
         raise ExportError(
-            f"nothing reduces the gradients of {some_of(list(left))}, and the model may have "
+            f"nothing reduces the gradients of {some_of(list(left))}, and it looks as if the code "
             f"sharded them by hand: {doubt}. Give the module an attribute local_parameters, with "
             'the patterns of those that no rank sums: ["experts"], ["*"] for all, or [] for none. '
             "The others are data parallel. For fewer ranks, wrap them in DistributedDataParallel."
@@ -51,7 +51,9 @@ def find_replicas(
     return replicas
 
 
-def _doubt(recorded: Recorded, names: set[str], sizes_alone: Callable[[], dict[str, int]]) -> str:
+def _sharding_evidence(
+    recorded: RecordedRank, names: set[str], sizes_alone: Callable[[], dict[str, int]]
+) -> str:
     recording, meshes = recorded.capture.recording, recorded.rank.mesh_ranks
 
     def is_explained(event: object) -> bool:

@@ -4,52 +4,52 @@ On the CPU, torch's streams and events do nothing. Here they note what a GPU's w
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
 from torch.cpu import Event, Stream
 
-from itercast_tracegen.pytorch.process_state import patched
-from itercast_tracegen.pytorch.recording.events import Mark, Wait
+from itercast_tracegen.pytorch.process_state import watching
+from itercast_tracegen.pytorch.recording.events import StreamMark, Wait
 from itercast_tracegen.pytorch.recording.recorder import Recorder
 
 
-class Streams:
+class StreamRecorder:
     def __init__(self, recorder: Recorder) -> None:
         self._events = recorder.recording.events
         self._recorder = recorder
         self._numbers: dict[Stream, int] = {torch.cpu.current_stream(): 0}
-        self._marks: dict[Event, Mark] = {}
+        self._marks: dict[Event, StreamMark] = {}
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        resize = torch.UntypedStorage.resize_
-
-        def resize_and_note(storage: torch.UntypedStorage, size_bytes: int) -> Any:
+        def note_resize(storage: torch.UntypedStorage, size_bytes: int) -> None:
             if size_bytes == 0:
                 self._recorder.note_emptied(storage)
-            return resize(storage, size_bytes)
 
-        changes: list[tuple[Any, str, Any]] = [
-            (self._recorder, "current_stream", self._number),
-            (torch.UntypedStorage, "resize_", resize_and_note),
-            (Stream, "record_event", lambda stream: self._record(Event(), stream)),
-            (Stream, "wait_event", lambda stream, event: self._wait(event, stream)),
-            (Stream, "wait_stream", lambda us, them: self._wait(self._record(Event(), them), us)),
-            (Event, "record", lambda event, stream=None: self._record(event, stream) and None),
-            (Event, "wait", lambda event, stream=None: self._wait(event, stream)),
-        ]
-        with ExitStack() as stack:
-            for change in changes:
-                stack.enter_context(patched(*change))
+        with (
+            patch.object(self._recorder, "current_stream", self._number),
+            watching(torch.UntypedStorage, "resize_", note_resize),
+            patch.multiple(
+                Stream,
+                record_event=lambda stream: self._record(Event(), stream),
+                wait_event=lambda stream, event: self._wait(event, stream),
+                wait_stream=lambda us, them: self._wait(self._record(Event(), them), us),
+            ),
+            patch.multiple(
+                Event,
+                record=lambda event, stream=None: self._record(event, stream) and None,
+                wait=lambda event, stream=None: self._wait(event, stream),
+            ),
+        ):
             yield
 
     def _number(self, stream: Stream | None = None) -> int:
         return self._numbers.setdefault(stream or torch.cpu.current_stream(), len(self._numbers))
 
     def _record(self, event: Event, stream: Stream | None) -> Event:
-        self._marks[event] = Mark(self._number(stream))
+        self._marks[event] = StreamMark(self._number(stream))
         self._events.append(self._marks[event])
         return event
 

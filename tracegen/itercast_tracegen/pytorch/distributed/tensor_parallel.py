@@ -45,13 +45,13 @@ def trace_sharded(
     numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
     recorded = []
     for key in numbers:
-        # A plan that routes tokens gets them spread evenly, so all ranks count alike.
+        # A style that routes tokens gets them spread evenly, so all ranks count alike.
         rank = DistributedRank(shard, alike_counts=shard is not None and bool(options.ep))
         with fake_world(keys.index(key) * (options.tp or 1), grid.ranks):
             recorded.append((capture(rank), rank))
     warnings = level_all_to_alls(each.recording for each, _ in recorded)
     groups = _Groups(grid, replicated)
-    graphs = tuple(each.graph(_Naming(groups, rank)) for each, rank in recorded)
+    graphs = tuple(each.graph(_ShardNames(groups, rank)) for each, rank in recorded)
     differ = len(graphs) > 1
     layout = Layout(
         axes=(*grid.axes(), Axis(DATA_PARALLEL, None if replicated else 1)),
@@ -101,8 +101,8 @@ class _Groups:
         return self.known.setdefault(group.name, group).name
 
 
-class _Naming:
-    """Implements `assembly.Naming`."""
+class _ShardNames:
+    """Implements `graph.LayoutNames`."""
 
     def __init__(self, groups: _Groups, rank: DistributedRank) -> None:
         self._groups, self._rank = groups, rank

@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, NoReturn
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parallel.distributed import _BucketCapacityConfig
 
 from itercast_schemas.errors import ExportError
-from itercast_tracegen.pytorch.process_state import patched
 
 _DDP_ARGUMENTS = inspect.signature(DistributedDataParallel.__init__)
 _KEPT_ARGUMENTS = (
@@ -25,24 +25,20 @@ _MAKE_MESH = DeviceMesh.__init__
 
 
 @contextmanager
-def substitutes() -> Iterator[None]:
-    changes: list[tuple[Any, str, Any]] = [
-        (dist, "init_process_group", lambda *_args, **_kwargs: None),
-        (torch.cuda, "set_device", lambda _device: None),
-        (DeviceMesh, "__init__", _mesh_on_cpu),
-        (DistributedDataParallel, "__init__", _only_wrap),
-        (DistributedDataParallel, "register_comm_hook", _note_hook),
-        (DistributedDataParallel, "_register_builtin_comm_hook", _note_built_in_hook),
-        (
+def torch_without_peers() -> Iterator[None]:
+    with (
+        patch.object(dist, "init_process_group", lambda *_args, **_kwargs: None),
+        patch.object(torch.cuda, "set_device", lambda _device: None),
+        patch.object(DeviceMesh, "__init__", _mesh_on_cpu),
+        patch.object(FullyShardedDataParallel, "__init__", _refusal("FSDP1", "Use fully_shard")),
+        patch.multiple(
             DistributedDataParallel,
-            "_set_static_graph",
-            lambda it: setattr(it, "static_graph", True),
+            __init__=_only_wrap,
+            register_comm_hook=_note_hook,
+            _register_builtin_comm_hook=lambda it, kind: _note_hook(it, None, str(kind)),
+            _set_static_graph=lambda it: setattr(it, "static_graph", True),
         ),
-        (FullyShardedDataParallel, "__init__", _refusal("FSDP1", "Use fully_shard")),
-    ]
-    with ExitStack() as stack:
-        for change in changes:
-            stack.enter_context(patched(*change))
+    ):
         yield
 
 
@@ -78,10 +74,6 @@ def _only_wrap(self: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
 
 def _note_hook(self: Any, state: object, hook: object) -> None:
     self._comm_hooks.append((hook, state))
-
-
-def _note_built_in_hook(self: Any, kind: object) -> None:
-    _note_hook(self, None, str(kind))
 
 
 def _refusal(what: str, advice: str) -> Callable[..., NoReturn]:

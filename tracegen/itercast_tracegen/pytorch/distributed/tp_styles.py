@@ -1,4 +1,4 @@
-"""Applies a user's tensor-parallel plan with torch's `parallelize_module`."""
+"""Applies a user's tensor-parallel styles with torch's `parallelize_module`."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -32,8 +32,8 @@ _STYLES: dict[str, Callable[[], ParallelStyle]] = {
 }
 
 
-def sharder_of(plan: TensorParallelStyles) -> Sharder:
-    source = load_factory(plan) if isinstance(plan, str) else plan
+def sharder_of(given: TensorParallelStyles) -> Sharder:
+    source = load_factory(given) if isinstance(given, str) else given
     with user_code("making the --tp-plan"):
         styles = source() if callable(source) else source
     if not isinstance(styles, Mapping) or not styles:

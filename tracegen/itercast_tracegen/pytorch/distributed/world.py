@@ -5,20 +5,17 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch.distributed as dist
 
 from itercast_schemas.errors import ExportError
 from itercast_tracegen.pytorch.distributed import internals
-from itercast_tracegen.pytorch.distributed.torch_patches import substitutes
-from itercast_tracegen.pytorch.process_state import patched
+from itercast_tracegen.pytorch.distributed.torch_patches import torch_without_peers
+from itercast_tracegen.pytorch.process_state import watching
 
 
 @dataclass
 class World:
-    rank: int
-    size: int
     rank_was_read: bool = False
     """Code that never learns its rank does the same on all ranks."""
 
@@ -30,7 +27,11 @@ def fake_world(rank: int, size: int) -> Iterator[World]:
             "a sharded model is traced on a fake process group, and this process has a group of "
             "its own. Export before init_process_group(), or in another process."
         )
-    world = World(rank, size)
+    world = World()
+
+    def note_read(_owner: object, name: str = "RANK") -> None:
+        world.rank_was_read |= name == "RANK"
+
     with ExitStack() as stack:
         # torch installs a hook that puts the rank before every traceback.
         stack.callback(setattr, sys, "excepthook", sys.excepthook)
@@ -40,9 +41,10 @@ def fake_world(rank: int, size: int) -> Iterator[World]:
         stack.callback(_destroy_groups)
         stack.enter_context(internals.only_fake_groups())
         stack.enter_context(internals.hiding_sharding_decisions())
-        stack.enter_context(substitutes())
+        stack.enter_context(torch_without_peers())
         stack.enter_context(_environment(RANK=rank, WORLD_SIZE=size, LOCAL_RANK=0))
-        stack.enter_context(_watching_rank(world))
+        stack.enter_context(watching(dist.ProcessGroup, "rank", note_read))
+        stack.enter_context(watching(type(os.environ), "__getitem__", note_read))
         yield world
 
 
@@ -63,23 +65,3 @@ def _environment(**values: int) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-
-
-@contextmanager
-def _watching_rank(world: World) -> Iterator[None]:
-    environment = type(os.environ)
-    group_rank, variable = dist.ProcessGroup.rank, environment.__getitem__
-
-    def read_group(group: dist.ProcessGroup) -> int:
-        world.rank_was_read = True
-        return group_rank(group)
-
-    def read_variable(variables: Any, name: str) -> Any:
-        world.rank_was_read |= name == "RANK"
-        return variable(variables, name)
-
-    with (
-        patched(dist.ProcessGroup, "rank", read_group),
-        patched(environment, "__getitem__", read_variable),
-    ):
-        yield

@@ -7,13 +7,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch.distributed as dist
 
-from itercast_tracegen.pytorch.process_state import patched
+from itercast_tracegen.pytorch.process_state import watching
 
 _VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
-_MESSENGERS = (f"{__name__}.", "os.", "collections.abc.", "torch.distributed.")
+_MESSENGERS = (
+    f"{__name__}.",
+    f"{watching.__module__}.",
+    "os.",
+    "collections.abc.",
+    "torch.distributed.",
+)
 _OWN_BUSINESS = ("torch.", "importlib.", "itercast_tracegen.")
 
 
@@ -26,8 +33,8 @@ class Queries:
 def world_queries() -> Iterator[Queries]:
     """`is_initialized`, `get_world_size` and their like all look at the default group."""
     queries = Queries()
-    groups, environment = type(dist.group), type(os.environ)
-    default_group, variable = vars(groups)["WORLD"], environment.__getitem__
+    groups = type(dist.group)
+    default_group = vars(groups)["WORLD"]
 
     def note() -> None:
         frames = traceback.walk_stack(sys._getframe())
@@ -39,13 +46,12 @@ def world_queries() -> Iterator[Queries]:
         note()
         return default_group.fget(owner)
 
-    def read_variable(variables: Any, name: str) -> Any:
+    def read_variable(_variables: object, name: str) -> None:
         if name in _VARIABLES:
             note()
-        return variable(variables, name)
 
     with (
-        patched(groups, "WORLD", default_group.getter(read_group)),
-        patched(environment, "__getitem__", read_variable),
+        patch.object(groups, "WORLD", default_group.getter(read_group)),
+        watching(type(os.environ), "__getitem__", read_variable),
     ):
         yield queries

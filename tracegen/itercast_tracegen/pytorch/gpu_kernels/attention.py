@@ -13,9 +13,9 @@ from torch.utils.checkpoint import checkpoint
 from itercast_schemas.nodes import Cost, Shape
 from itercast_tracegen import costs
 from itercast_tracegen.pytorch import internals
-from itercast_tracegen.pytorch.gpu_kernels.fused import Fused
+from itercast_tracegen.pytorch.gpu_kernels.fused import FusedKernel
 from itercast_tracegen.pytorch.recording.recorder import Recorder
-from itercast_tracegen.pytorch.tensors import Form, dtype_name
+from itercast_tracegen.pytorch.tensors import TensorSpec, dtype_name
 
 ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 
@@ -97,12 +97,12 @@ def _fused(recorder: Recorder, settings: _Settings, *inputs: Tensor) -> Tensor:
             mask=any(for_mask),
         )
 
-    fused = Fused(
+    fused = FusedKernel(
         name="attention",
         native=partial(_native, settings),
-        outputs=[Form.dense((*batch, queries, value_size), query.dtype, like=query)],
+        outputs=[TensorSpec.dense((*batch, queries, value_size), query.dtype, like=query)],
         # The log of each row's sum, from which the backward kernel rebuilds the probabilities.
-        workspace=Form.dense((*batch, queries), torch.float32),
+        workspace=TensorSpec.dense((*batch, queries), torch.float32),
         keeps_output=True,
         forward_cost=cost,
         backward_cost=backward_cost,

@@ -11,18 +11,18 @@ from itercast_schemas.nodes import Cost
 from itercast_tracegen.pytorch import internals
 from itercast_tracegen.pytorch.recording.clocks import Elapsed, timed
 from itercast_tracegen.pytorch.recording.recorder import Recorder
-from itercast_tracegen.pytorch.tensors import Form, operands, total_bytes
+from itercast_tracegen.pytorch.tensors import TensorSpec, operands, total_bytes
 
 
 @dataclass(frozen=True)
-class Fused:
+class FusedKernel:
     """Describes one call. It must hold no operand, or that would outlive its real lifetime."""
 
     name: str
     native: Callable[..., Any]
     """torch's own implementation, for a run on real tensors."""
-    outputs: Sequence[Form]
-    workspace: Form
+    outputs: Sequence[TensorSpec]
+    workspace: TensorSpec
     """What the forward kernel leaves for the backward kernel."""
     keeps_output: bool
     forward_cost: Callable[[int], Cost]
@@ -37,11 +37,13 @@ class Fused:
 
 class _FusedFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, recorder: Recorder, fused: Fused, *inputs: Tensor) -> tuple[Tensor, ...]:
-        place = recorder.attribution.locate(is_forward_kernel=True)
+    def forward(
+        ctx: Any, recorder: Recorder, fused: FusedKernel, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        place = recorder.tracker.locate(is_forward_kernel=True)
         elapsed_s = None
         with internals.outside_dispatch_modes():
-            results = _allocate(recorder, [*fused.outputs, fused.workspace], inputs[0])
+            results = [recorder.new_tensor(f, inputs[0]) for f in (*fused.outputs, fused.workspace)]
             if recorder.weightless is None:
                 needed = [tensor.requires_grad for tensor in inputs]
                 _, values, elapsed_s = _run_native(fused, inputs, needed, recorder.timed_on)
@@ -62,12 +64,14 @@ class _FusedFunction(torch.autograd.Function):
             raise NotImplementedError(f"fused {fused.name} has no second derivative{hint}")
         saved = ctx.saved_tensors
         inputs = saved[: len(needed)]
-        place = recorder.attribution.locate()
+        place = recorder.tracker.locate()
         elapsed_s = None
         with internals.outside_dispatch_modes():
             wanted = [tensor for tensor, needs in zip(inputs, needed, strict=True) if needs]
-            forms = [Form.dense(tuple(t.shape), t.dtype, like=t) for t in wanted]
-            gradients = _allocate(recorder, forms, inputs[0])
+            gradients = [
+                recorder.new_tensor(TensorSpec.dense(t.shape, t.dtype, t), inputs[0])
+                for t in wanted
+            ]
             if recorder.weightless is None:
                 values, elapsed_s = _differentiate(fused, inputs, needed, incoming, recorder)
                 _fill(gradients, values)
@@ -76,12 +80,6 @@ class _FusedFunction(torch.autograd.Function):
             recorder.add_kernel(f"{fused.name}_backward", cost, place, reads, gradients, elapsed_s)
         remaining = iter(gradients)
         return None, None, *(next(remaining) if needs else None for needs in needed)
-
-
-def _allocate(recorder: Recorder, forms: Sequence[Form], beside: Tensor) -> list[Tensor]:
-    if recorder.weightless is not None:
-        return [recorder.weightless.fake(form) for form in forms]
-    return [form.empty(beside.device) for form in forms]
 
 
 def _fill(targets: Sequence[Tensor], values: Sequence[Tensor | None]) -> None:
@@ -94,7 +92,10 @@ def _fill(targets: Sequence[Tensor], values: Sequence[Tensor | None]) -> None:
 
 
 def _run_native(
-    fused: Fused, inputs: Sequence[Tensor], needed: Sequence[bool], timed_on: torch.device | None
+    fused: FusedKernel,
+    inputs: Sequence[Tensor],
+    needed: Sequence[bool],
+    timed_on: torch.device | None,
 ) -> tuple[list[Tensor], list[Tensor], Elapsed | None]:
     """Run it on a graph of its own, which a surrounding checkpoint does not see."""
     leaves = [t.detach().requires_grad_(needs) for t, needs in zip(inputs, needed, strict=True)]
@@ -108,7 +109,7 @@ def _run_native(
 
 
 def _differentiate(
-    fused: Fused,
+    fused: FusedKernel,
     inputs: Sequence[Tensor],
     needed: Sequence[bool],
     incoming: Sequence[Tensor | None],

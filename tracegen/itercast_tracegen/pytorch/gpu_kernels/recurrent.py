@@ -11,12 +11,12 @@ from torch import Tensor
 from itercast_schemas.nodes import Cost
 from itercast_tracegen import costs
 from itercast_tracegen.pytorch import internals
-from itercast_tracegen.pytorch.gpu_kernels.fused import Fused
+from itercast_tracegen.pytorch.gpu_kernels.fused import FusedKernel
 from itercast_tracegen.pytorch.internals import Op
 from itercast_tracegen.pytorch.operators import Call
 from itercast_tracegen.pytorch.precision import at_current_precision
 from itercast_tracegen.pytorch.recording.recorder import Recorder
-from itercast_tracegen.pytorch.tensors import Form, dtype_name, map_tensors, operands
+from itercast_tracegen.pytorch.tensors import TensorSpec, dtype_name, map_tensors, operands
 
 RECURRENT = [
     getattr(getattr(torch.ops.aten, cell), overload)
@@ -76,11 +76,11 @@ def run_recurrent(recorder: Recorder, op: Op, *args: Any) -> tuple[Tensor, ...]:
     output = (*sequence.shape[:-1], stack.directions * states[0].shape[-1])
     # Each cell keeps its gates and its states for every token.
     kept = stack.gate_rows + sum(state.shape[-1] for state in states)
-    fused = Fused(
-        name=call.facts.name,
+    fused = FusedKernel(
+        name=call.info.name,
         native=_native(call),
-        outputs=[Form.dense(tuple(s), dtype) for s in (output, *(state.shape for state in states))],
-        workspace=Form.dense((len(stack.matrices), stack.tokens, kept), dtype),
+        outputs=[TensorSpec.dense(s, dtype) for s in (output, *(state.shape for state in states))],
+        workspace=TensorSpec.dense((len(stack.matrices), stack.tokens, kept), dtype),
         keeps_output=True,
         forward_cost=stack.forward_cost,
         backward_cost=stack.backward_cost,

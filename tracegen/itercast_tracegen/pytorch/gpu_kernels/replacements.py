@@ -12,20 +12,20 @@ from itercast_schemas.nodes import OperatorKind
 from itercast_tracegen import costs
 from itercast_tracegen.pytorch import internals
 from itercast_tracegen.pytorch.gpu_kernels.attention import ATTENTION, Attention
-from itercast_tracegen.pytorch.gpu_kernels.fused import Fused
+from itercast_tracegen.pytorch.gpu_kernels.fused import FusedKernel
 from itercast_tracegen.pytorch.gpu_kernels.recurrent import RECURRENT, run_recurrent
 from itercast_tracegen.pytorch.internals import Op
 from itercast_tracegen.pytorch.recording.clocks import timed
 from itercast_tracegen.pytorch.recording.recorder import Recorder
 from itercast_tracegen.pytorch.recording.weightless_mode import sparse_rows
-from itercast_tracegen.pytorch.tensors import Form, dtype_name, total_bytes
+from itercast_tracegen.pytorch.tensors import TensorSpec, dtype_name, total_bytes
 
 _DROPOUT = torch.ops.aten.dropout.default
 RMS_NORM = torch.ops.aten.rms_norm.default
 _EMBEDDING_BACKWARD = torch.ops.aten.embedding_backward.default
 
 
-def replacements(recorder: Recorder, attention: Attention) -> dict[Op, Callable[..., Any]]:
+def gpu_replacements(recorder: Recorder, attention: Attention) -> dict[Op, Callable[..., Any]]:
     return {
         ATTENTION: attention,
         _DROPOUT: _dropout,
@@ -56,11 +56,11 @@ def _rms_norm(
         return internals.run_composite(RMS_NORM, tensor, normalized_shape, weight, eps)
     kind, dtype = OperatorKind.NORMALIZATION, dtype_name(tensor.dtype)
     cost = partial(costs.streaming, kind, math.prod(shape), dtype)
-    fused = Fused(
+    fused = FusedKernel(
         name="rms_norm",
         native=lambda x, w=None: internals.run_composite(RMS_NORM, x, normalized_shape, w, eps),
-        outputs=[Form.dense(shape, tensor.dtype)],
-        workspace=Form.dense(shape[:split], torch.float32),
+        outputs=[TensorSpec.dense(shape, tensor.dtype)],
+        workspace=TensorSpec.dense(shape[:split], torch.float32),
         keeps_output=False,
         forward_cost=cost,
         backward_cost=lambda moved_bytes, _needed: cost(moved_bytes),
@@ -73,7 +73,7 @@ def _embedding_backward(recorder: Recorder, *args: Any) -> Any:
     gradient, indices, rows, padding_index, _, sparse = args
     if not sparse:
         return internals.run_composite(_EMBEDDING_BACKWARD, *args)
-    place = recorder.attribution.locate()
+    place = recorder.tracker.locate()
     with internals.outside_dispatch_modes():
         if recorder.weightless is None:
             result, elapsed_s = timed(

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
 from itercast_schemas.nodes import CollectiveKind
-from itercast_tracegen.pytorch.process_state import patched
 from itercast_tracegen.pytorch.recording.events import DATA_RANKS, Communicator, Exchange, Wait
 from itercast_tracegen.pytorch.recording.recorder import Recorder
 
@@ -19,7 +19,7 @@ def synchronized_norms(
     """The sizes are those of `torch.nn.modules._functions.SyncBatchNorm`."""
 
     def exchange(kind: CollectiveKind, group: Communicator, size_bytes: int) -> None:
-        layer, phase = recorder.attribution.locate()
+        layer, phase = recorder.tracker.locate()
         gathers = kind is CollectiveKind.ALL_GATHER
         event = Exchange(
             kind=kind,
@@ -28,7 +28,7 @@ def synchronized_norms(
             per_member=gathers and group == DATA_RANKS,
             layer=layer,
             phase=phase,
-            autograd_number=None if gathers else recorder.attribution.autograd_number(),
+            autograd_number=None if gathers else recorder.tracker.autograd_number(),
             stream=recorder.current_stream(),
         )
         recorder.recording.events += event, Wait(event.stream, event)
@@ -49,4 +49,4 @@ def synchronized_norms(
             )
         return result
 
-    return patched(nn.SyncBatchNorm, "forward", forward)
+    return patch.object(nn.SyncBatchNorm, "forward", forward)

@@ -19,7 +19,7 @@ from itercast_tracegen.pytorch.export import (
     trace_shards,
 )
 from itercast_tracegen.pytorch.hugging_face.hub_errors import explaining_hub_errors
-from itercast_tracegen.pytorch.hugging_face.inputs import InputPlan, configs_within
+from itercast_tracegen.pytorch.hugging_face.inputs import InferredInputs, configs_within
 from itercast_tracegen.pytorch.model.losses import NO_OWN_LOSS
 from itercast_tracegen.pytorch.process_state import isolated
 from itercast_tracegen.pytorch.provenance import option_text
@@ -54,8 +54,8 @@ def trace_hugging_face(
         ):
             options = dataclasses.replace(options, attention="eager")
         warnings = _prepare_for_training(config, options)
-        plan = InputPlan(model_class, config, options)
-        inputs = plan.inputs()
+        inferred = InferredInputs(model_class, config, options)
+        inputs = inferred.inputs()
 
     def factory() -> tuple[torch.nn.Module, dict[str, Any]]:
         model = model_class._from_config(copy.deepcopy(config), dtype=_dtype(config, options))
@@ -69,21 +69,25 @@ def trace_hugging_face(
         options, batch=None, seq_len=None, config={}, trust_remote_code=False
     )
     if options.is_sharded:
-        from itercast_tracegen.pytorch.hugging_face.styles import own_plan
+        from itercast_tracegen.pytorch.hugging_face.styles import own_sharder
 
-        shard = own_plan(config, options)
+        shard = own_sharder(config, options)
         trace = trace_shards(factory, rest, name=name, shard=shard, progress=progress)
     else:
         trace = trace_factory(factory, rest, name=name, world_size=world_size, progress=progress)
-    resolved = {"architecture": model_class.__name__, "config": dict(options.config), **plan.sizes}
+    resolved = {
+        "architecture": model_class.__name__,
+        "config": dict(options.config),
+        **inferred.sizes,
+    }
     recorded = {key: option_text(value) for key, value in resolved.items() if value}
     provenance = replace(
         trace.provenance,
         options=dict(sorted((trace.provenance.options | recorded).items())),
         versions={**trace.provenance.versions, "transformers": version},
     )
-    every_warning = dict.fromkeys([*warnings, *plan.warnings, *trace.warnings])
-    if plan.lacks_labels:
+    every_warning = dict.fromkeys([*warnings, *inferred.warnings, *trace.warnings])
+    if inferred.lacks_labels:
         every_warning.pop(NO_OWN_LOSS, None)
     return replace(trace, provenance=provenance, warnings=tuple(every_warning))
 

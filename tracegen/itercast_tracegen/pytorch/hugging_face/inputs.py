@@ -33,7 +33,7 @@ def configs_within(config: Any) -> list[Any]:
     return [config, *(inner for part in parts if part for inner in configs_within(part))]
 
 
-class InputPlan:
+class InferredInputs:
     def __init__(self, model_class: Any, config: Any, options: ExportOptions) -> None:
         self._name: str = model_class.__name__
         self._main: str = model_class.main_input_name

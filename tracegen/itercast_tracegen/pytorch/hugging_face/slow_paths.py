@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-
-from itercast_tracegen.pytorch.process_state import patched
+from unittest.mock import patch
 
 _FALLBACK = re.compile(r"`(\w+)` is falling back to its reference|(fast path) is not available")
 
@@ -26,7 +25,7 @@ def reporting_slow_paths(warnings: list[str]) -> Iterator[None]:
         else:
             log_once(logger, message, *args, **kwargs)
 
-    with patched(logging.Logger, "warning_once", note):
+    with patch.object(logging.Logger, "warning_once", note):
         yield
     if missed:
         warnings.append(

@@ -1,4 +1,4 @@
-"""Shards a Hugging Face model by the plans that come with it."""
+"""Shards a Hugging Face model by the tensor-parallel styles that come with it."""
 
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from itercast_tracegen.pytorch.distributed.rank import Sharder
 _DISPATCH_STYLE = "ep_dispatch_experts"
 
 
-def own_plan(config: Any, options: ExportOptions) -> Sharder:
+def own_sharder(config: Any, options: ExportOptions) -> Sharder:
     if options.sequence_parallel:
         raise ConfigError(
             "--sequence-parallel cannot be applied: Hugging Face's plans keep sequences whole."
@@ -41,7 +41,7 @@ def _shard(tp: int, ep: int, model: Any) -> None:
     from transformers.distributed.utils import TransformersDeviceMesh
 
     axis, size = ("tp", tp) if tp > 1 else ("ep", ep)
-    if not _has_plan(model, axis):
+    if not _has_styles(model, axis):
         raise ConfigError(
             f"--parallel {axis}={size} cannot be applied: {type(model).__name__} comes with no "
             f"{axis}_plan. Build it in a factory, and shard it there or with --tp-plan."
@@ -64,15 +64,15 @@ def _shard(tp: int, ep: int, model: Any) -> None:
         experts.register_forward_pre_hook(partial(_route_evenly, ep * experts.num_experts))
 
 
-def _has_plan(model: Any, axis: str) -> bool:
-    """The plan of a head alone, such as that of the output layer, shards no block."""
-    plan = getattr(model.base_model, f"{axis}_plan", None) or {}
-    return bool(plan) if axis == "tp" else _DISPATCH_STYLE in model.ep_plan.values()
+def _has_styles(model: Any, axis: str) -> bool:
+    """The styles of a head alone, such as those of the output layer, shard no block."""
+    styles = getattr(model.base_model, f"{axis}_plan", None) or {}
+    return bool(styles) if axis == "tp" else _DISPATCH_STYLE in model.ep_plan.values()
 
 
-def _check_key_value_heads(config: Any, plan: dict[str, str], tp: int) -> None:
+def _check_key_value_heads(config: Any, styles: dict[str, str], tp: int) -> None:
     heads = getattr(config, "num_key_value_heads", None)
-    is_cut = any(path.endswith(".k_proj") and style == "colwise" for path, style in plan.items())
+    is_cut = any(path.endswith(".k_proj") and style == "colwise" for path, style in styles.items())
     if is_cut and isinstance(heads, int) and heads % tp:
         raise ConfigError(
             f"--parallel tp={tp} cannot share out the {heads} key-value heads evenly."

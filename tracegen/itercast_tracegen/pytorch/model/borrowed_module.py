@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from itercast_schemas.errors import ConfigError, ExportError
 from itercast_tracegen.pytorch import internals
 from itercast_tracegen.pytorch.recording.weightless_mode import Weightless, is_worth_computing
-from itercast_tracegen.pytorch.tensors import Form, is_sparse, map_tensors
+from itercast_tracegen.pytorch.tensors import TensorSpec, is_sparse, map_tensors
 from itercast_tracegen.pytorch.user_errors import some_of
 
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
@@ -36,7 +36,7 @@ class StandIns:
         of_sharded: Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor | None] | None = None,
     ) -> None:
         self._of_sharded = of_sharded
-        self.invented_values = False
+        self.has_random_values = False
         self._weightless, self._device, self._dtype = weightless, device, dtype
         self._copies: dict[int, Tensor] = {}
         self._originals: list[Tensor] = []
@@ -45,7 +45,7 @@ class StandIns:
         return self._once(parameter, is_parameter=True, keeps_values=False)
 
     def of_buffer(self, buffer: Tensor) -> Tensor:
-        is_small = is_worth_computing(Form.dense(tuple(buffer.shape), buffer.dtype))
+        is_small = is_worth_computing(TensorSpec.dense(buffer.shape, buffer.dtype))
         return self._once(buffer, is_parameter=False, keeps_values=is_small)
 
     def of_input(self, tensor: Tensor) -> Tensor:
@@ -73,11 +73,11 @@ class StandIns:
         has_values = not tensor.is_meta and not internals.is_fake(tensor)
         if has_values and (keeps_values or self._weightless is None or is_sparse(tensor)):
             return tensor.detach().to(self._device, dtype, copy=True)
-        form = Form.dense(tuple(tensor.shape), dtype, like=tensor)
+        spec = TensorSpec.dense(tensor.shape, dtype, like=tensor)
         if self._weightless is not None:
-            return self._weightless.fake(form)
-        self.invented_values = True
-        blank = form.empty(self._device)
+            return self._weightless.fake(spec)
+        self.has_random_values = True
+        blank = spec.empty(self._device)
         return blank.normal_(std=_RANDOM_WEIGHT_SCALE) if dtype.is_floating_point else blank.zero_()
 
 

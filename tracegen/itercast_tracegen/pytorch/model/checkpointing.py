@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from itercast_schemas.errors import ConfigError
-from itercast_tracegen.pytorch.process_state import patched
 
 _LISTS = (nn.ModuleList, nn.Sequential)
 
@@ -28,12 +28,12 @@ def recomputing_blocks(root: nn.Module) -> Iterator[None]:
         )
     with ExitStack() as stack:
         for block in blocks:
-            stack.enter_context(patched(block, "forward", partial(_recomputed, block.forward)))
+            stack.enter_context(patch.object(block, "forward", partial(_recomputed, block.forward)))
         for part in root.modules():
             # A Hugging Face block would append to its key-value cache a second time.
             config: Any = getattr(part, "config", None)
             if getattr(config, "use_cache", False) is True:
-                stack.enter_context(patched(config, "use_cache", False))
+                stack.enter_context(patch.object(config, "use_cache", False))
         yield
 
 

@@ -11,7 +11,7 @@ from itercast_schemas.errors import ExportError
 from itercast_tracegen.pytorch import internals
 from itercast_tracegen.pytorch.internals import Op
 from itercast_tracegen.pytorch.operators import Call
-from itercast_tracegen.pytorch.recording.memory_budget import Budget
+from itercast_tracegen.pytorch.recording.memory_budget import MemoryBudget
 from itercast_tracegen.pytorch.recording.weightless_mode import ValuesNeededError
 from itercast_tracegen.pytorch.tensors import map_tensors
 
@@ -20,10 +20,10 @@ _MOST_REAL_INTEGERS = 2**26
 _META = torch.device("meta")
 
 
-def build(factory: Callable[[], Any], budget: Budget | None) -> tuple[nn.Module, Any]:
+def build(factory: Callable[[], Any], budget: MemoryBudget | None) -> tuple[nn.Module, Any]:
     """The module and its example inputs. Without a `budget`, large tensors get no memory."""
     try:
-        with _Weightless() if budget is None else _WithinBudget(budget):
+        with _MetaDeviceMode() if budget is None else _BudgetMode(budget):
             built = factory()
     except (RuntimeError, TypeError) as error:
         if budget is None and any(s in str(error).lower() for s in ("meta", "incompatible tensor")):
@@ -41,22 +41,22 @@ def build(factory: Callable[[], Any], budget: Budget | None) -> tuple[nn.Module,
 
 def _requested(call: Call) -> tuple[int, torch.dtype] | None:
     """The elements and type of the tensor, if the call creates one from a size alone."""
-    if call.facts.name == "eye":
+    if call.info.name == "eye":
         elements = call["n"] * (call["m"] or call["n"])
-    elif call.facts.reads_only_shapes and call["size"] is None:
+    elif call.info.reads_only_shapes and call["size"] is None:
         elements = call.inputs[0].numel()
     elif call["size"] is not None and not call.read():
         elements = math.prod(call["size"])
     else:
         return None
-    if call.facts.name == "randint":
+    if call.info.name == "randint":
         return elements, call["dtype"] or torch.int64
     return elements, call["dtype"] or (
         call.inputs[0].dtype if call.inputs else torch.get_default_dtype()
     )
 
 
-class _Weightless(internals.DispatchMode):
+class _MetaDeviceMode(internals.DispatchMode):
     """Puts large tensors on the meta device, and with them whatever is computed from them."""
 
     def __torch_dispatch__(
@@ -73,9 +73,9 @@ class _Weightless(internals.DispatchMode):
                 return func(*args, **{**call.kwargs, "device": _META})
         if not any(tensor.is_meta for tensor in call.inputs):
             return call.run()
-        if call.facts.is_view or call.facts.changes_form or call.facts.reads_only_shapes:
+        if call.info.is_view or call.info.changes_shape or call.info.reads_only_shapes:
             return call.run()
-        if call.facts.written == ("self",) and isinstance(args[0], Tensor):
+        if call.info.written == ("self",) and isinstance(args[0], Tensor):
             if not args[0].is_meta:
                 raise RuntimeError("a meta tensor has no values to write into a real one")
             return args[0]
@@ -83,8 +83,8 @@ class _Weightless(internals.DispatchMode):
         return func(*args, **({**kwargs, "device": _META} if "device" in kwargs else kwargs))
 
 
-class _WithinBudget(internals.DispatchMode):
-    def __init__(self, budget: Budget) -> None:
+class _BudgetMode(internals.DispatchMode):
+    def __init__(self, budget: MemoryBudget) -> None:
         super().__init__()
         self._budget = budget
         self._requested_bytes = 0

@@ -20,7 +20,7 @@ class Inputs:
     values: dict[str, Any]
     """By the names of `forward`'s arguments, the positional ones first."""
     positional: int
-    made_up: frozenset[str] = frozenset()
+    synthetic: frozenset[str] = frozenset()
     """The inputs for which --input gave only a shape."""
     repeated: frozenset[str] = frozenset()
     """The dotted paths of the examples that were repeated to fill a larger shape."""
@@ -54,8 +54,8 @@ class Inputs:
     def converted(self, convert: Callable[[Tensor], Tensor]) -> "Inputs":
         return replace(self, values=map_tensors(self.values, convert))
 
-    def has_made_up_integers(self) -> bool:
-        return any(not self.values[name].is_floating_point() for name in self.made_up)
+    def has_synthetic_integers(self) -> bool:
+        return any(not self.values[name].is_floating_point() for name in self.synthetic)
 
     def describe(self) -> str:
         return ",".join(
@@ -101,7 +101,7 @@ def apply_options(
         for path, tensor in inputs.tensors()
         if path in examples and any(map(operator.gt, tensor.shape, examples[path].shape))
     )
-    return replace(inputs, repeated=frozenset(grown) - inputs.made_up)
+    return replace(inputs, repeated=frozenset(grown) - inputs.synthetic)
 
 
 def _arguments(module: nn.Module) -> list[inspect.Parameter]:
@@ -146,7 +146,9 @@ def _with_input(
         tensor = torch.full(spec.shape, int("mask" in name), dtype=dtype)
     else:
         tensor = random_indices(spec.shape, dtype, module)
-    return replace(inputs, values={**inputs.values, name: tensor}, made_up=inputs.made_up | {name})
+    return replace(
+        inputs, values={**inputs.values, name: tensor}, synthetic=inputs.synthetic | {name}
+    )
 
 
 def _resized(inputs: Inputs, dim: int, size: int) -> Inputs:

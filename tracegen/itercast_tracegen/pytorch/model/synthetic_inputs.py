@@ -1,16 +1,15 @@
-"""Makes up the values of inputs, and notices when they decide what a step does."""
+"""Random values for inputs that have only a shape. It notices when they decide what a step does."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
 
 from itercast_schemas.nodes import Shape
 from itercast_tracegen.pytorch.operators import Call
-from itercast_tracegen.pytorch.process_state import patched
+from itercast_tracegen.pytorch.process_state import watching_value_reads
 from itercast_tracegen.pytorch.recording.events import Allocation
 from itercast_tracegen.pytorch.user_errors import current_location
 
@@ -33,21 +32,21 @@ def random_indices(shape: Shape, dtype: torch.dtype, module: nn.Module) -> Tenso
     return torch.randint(min(rows, torch.iinfo(dtype).max), shape).to(dtype)
 
 
-class Influence:
+class SyntheticInputTracker:
     """Follows inputs whose values the user did not give into all that is computed from them."""
 
     def __init__(self, find: Callable[[Tensor], Allocation | None]) -> None:
         self._find = find
         self._sources: dict[Allocation | None, frozenset[str]] = {}
-        self._made_up: set[str] = set()
+        self._synthetic: set[str] = set()
         self._decisions: dict[str, str] = {}
         """Where each input first decided something."""
 
-    def follow(self, name: str, tensor: Tensor, *, made_up: bool) -> None:
-        """One that is not `made_up` repeats an example, which misleads only `unique`."""
+    def follow(self, name: str, tensor: Tensor, *, synthetic: bool) -> None:
+        """One that is not `synthetic` repeats an example, which misleads only `unique`."""
         if (allocation := self._find(tensor)) is not None:
             self._sources[allocation] = frozenset([name])
-            self._made_up.update([name] if made_up else [])
+            self._synthetic.update([name] if synthetic else [])
 
     def spread(self, reads: Iterable[Allocation], writes: Iterable[Allocation]) -> None:
         if self._sources and (sources := self._sources_of(reads)):
@@ -56,34 +55,24 @@ class Influence:
 
     def check(self, call: Call) -> None:
         if self._sources:
-            self._note(_deciding_operands(call), counts_distinct="unique" in call.facts.name)
+            self._note(_deciding_operands(call), counts_distinct="unique" in call.info.name)
 
-    @contextmanager
-    def watching_reads(self) -> Iterator[None]:
-        """These two bypass the dispatcher."""
-        with ExitStack() as stack:
-            for name in ("tolist", "numpy") if self._made_up else ():
-                stack.enter_context(patched(Tensor, name, self._watched(getattr(Tensor, name))))
-            yield
+    def watching_reads(self) -> AbstractContextManager[None]:
+        if not self._synthetic:
+            return nullcontext()
+        return watching_value_reads(lambda tensor: self._note([tensor], counts_distinct=False))
 
     def warnings(self) -> list[str]:
         return [
-            f"The {'made-up' if name in self._made_up else 'repeated'} values of the input {name} "
-            f"decided a shape or a branch{where}. Real data may give another trace: pass example "
-            "inputs of the full size."
+            f"The {'made-up' if name in self._synthetic else 'repeated'} values of the input "
+            f"{name} decided a shape or a branch{where}. Real data may give another trace: pass "
+            "example inputs of the full size."
             for name, where in sorted(self._decisions.items())
         ]
 
-    def _watched(self, read: Callable[..., Any]) -> Callable[..., Any]:
-        def watched(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-            self._note([tensor], counts_distinct=False)
-            return read(tensor, *args, **kwargs)
-
-        return watched
-
     def _note(self, tensors: list[Tensor], *, counts_distinct: bool) -> None:
         for name in self._sources_of(map(self._find, tensors)).difference(self._decisions):
-            if counts_distinct or name in self._made_up:
+            if counts_distinct or name in self._synthetic:
                 self._decisions[name] = current_location()
 
     def _sources_of(self, allocations: Iterable[Allocation | None]) -> frozenset[str]:
@@ -92,7 +81,7 @@ class Influence:
 
 def _deciding_operands(call: Call) -> list[Tensor]:
     """Those whose values set the result's shape, or are handed to Python."""
-    name, tags = call.facts.name, call.op.tags
+    name, tags = call.info.name, call.op.tags
     if name in ("index", "masked_select", "_pack_padded_sequence"):
         return [t for t in call.inputs[1:] if name != "index" or t.dtype in _MASK_DTYPES]
     if name == "_ctc_loss":

@@ -43,7 +43,7 @@ class Kernel:
     elapsed_s: Callable[[], float] | None
     """Callable once the device has finished."""
     autograd_number: int | None
-    """See `Attribution.autograd_number`."""
+    """See `ModuleTracker.autograd_number`."""
     stream: int = 0
 
 
@@ -62,7 +62,7 @@ DATA_RANKS = Communicator(())
 
 
 @dataclass(frozen=True)
-class Wrapping:
+class DdpReduction:
     """What a DistributedDataParallel wrapper does with one parameter's gradient."""
 
     group: Communicator | None
@@ -91,7 +91,7 @@ class Exchange:
 
 
 @dataclass(slots=True, eq=False)
-class Mark:
+class StreamMark:
     """All that a stream has been given so far."""
 
     stream: int
@@ -100,7 +100,7 @@ class Mark:
 @dataclass(slots=True)
 class Wait:
     stream: int
-    awaited: Exchange | Mark
+    awaited: Exchange | StreamMark
 
 
 @dataclass(slots=True)
@@ -122,7 +122,7 @@ class GradientReady:
     """The parameter got no gradient, and its wrapper sends zeros."""
 
 
-Event: TypeAlias = Kernel | Exchange | Mark | Wait | Freed | GradientReady
+Event: TypeAlias = Kernel | Exchange | StreamMark | Wait | Freed | GradientReady
 
 
 @dataclass
@@ -131,7 +131,7 @@ class Recording:
     """Parameters, buffers and inputs, in the model's order."""
     events: list[Event]
     warnings: list[str]
-    wrapped: dict[str, Wrapping] = field(default_factory=dict)
+    wrapped: dict[str, DdpReduction] = field(default_factory=dict)
     """By parameter name."""
 
     def kernels(self) -> list[Kernel]:

@@ -16,11 +16,11 @@ class OverBudgetError(Exception):
 
 
 @dataclass(frozen=True)
-class Budget:
+class MemoryBudget:
     limit_bytes: int
 
     @classmethod
-    def on(cls, device: torch.device) -> "Budget":
+    def on(cls, device: torch.device) -> "MemoryBudget":
         if device.type == "cuda":
             torch.cuda.empty_cache()
             return cls(int(_USABLE_CUDA_SHARE * torch.cuda.mem_get_info(device)[0]))

@@ -17,7 +17,7 @@ from itercast_schemas.nodes import Phase
 from itercast_tracegen.pytorch import internals
 
 
-class Attribution:
+class ModuleTracker:
     def __init__(self, root: nn.Module) -> None:
         self.in_backward = False
         self._paths = {id(module): path for path, module in root.named_modules()}

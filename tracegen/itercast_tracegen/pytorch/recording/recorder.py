@@ -13,7 +13,7 @@ from itercast_tracegen.options import Progress
 from itercast_tracegen.pytorch import internals
 from itercast_tracegen.pytorch.cost_rules.operators import cost_of
 from itercast_tracegen.pytorch.internals import Op
-from itercast_tracegen.pytorch.model.synthetic_inputs import Influence
+from itercast_tracegen.pytorch.model.synthetic_inputs import SyntheticInputTracker
 from itercast_tracegen.pytorch.operators import Call
 from itercast_tracegen.pytorch.recording.clocks import Elapsed, timed
 from itercast_tracegen.pytorch.recording.events import (
@@ -23,11 +23,17 @@ from itercast_tracegen.pytorch.recording.events import (
     Kernel,
     Recording,
 )
-from itercast_tracegen.pytorch.recording.memory_budget import Budget
-from itercast_tracegen.pytorch.recording.module_tracker import Attribution
+from itercast_tracegen.pytorch.recording.memory_budget import MemoryBudget
+from itercast_tracegen.pytorch.recording.module_tracker import ModuleTracker
 from itercast_tracegen.pytorch.recording.storages import Storages
 from itercast_tracegen.pytorch.recording.weightless_mode import Weightless
-from itercast_tracegen.pytorch.tensors import dtype_name, is_sparse, operands, sparse_index_bytes
+from itercast_tracegen.pytorch.tensors import (
+    TensorSpec,
+    dtype_name,
+    is_sparse,
+    operands,
+    sparse_index_bytes,
+)
 
 _KERNELS_PER_PROGRESS_REPORT = 500
 _COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
@@ -43,15 +49,15 @@ class Recorder(internals.DispatchMode):
 
     def __init__(
         self,
-        attribution: Attribution,
+        tracker: ModuleTracker,
         weightless: Weightless | None,
         *,
         timed_on: torch.device | None = None,
-        budget: Budget | None = None,
+        budget: MemoryBudget | None = None,
         progress: Progress | None = None,
     ) -> None:
         super().__init__()
-        self.attribution = attribution
+        self.tracker = tracker
         self.weightless = weightless
         self.timed_on = timed_on
         self.recording = Recording([], [], [])
@@ -63,7 +69,7 @@ class Recorder(internals.DispatchMode):
         self.outside_leaves: list[tuple[Tensor, Tensor | None]] = []
         """Trainable tensors that are no parameters of the model, with their earlier gradients."""
         self._storages = Storages(lambda freed: self.recording.events.append(Freed(freed)))
-        self.influence = Influence(self._storages.find)
+        self.synthetic_inputs = SyntheticInputTracker(self._storages.find)
         self._budget = budget
         self._progress = progress
         self._kernels = 0
@@ -100,23 +106,26 @@ class Recorder(internals.DispatchMode):
                 "Write it with plain operators and Python control flow"
             )
         call = Call(func, args, kwargs or {})
-        if call.facts.name in self.handlers:
-            return self.handlers[call.facts.name](call)
-        if call.facts.is_composite:
+        if call.info.name in self.handlers:
+            return self.handlers[call.info.name](call)
+        if call.info.is_composite:
             return self._decompose(call)
         if func.namespace in _COLLECTIVE_NAMESPACES:
             advice = "cannot be traced" if self.handlers else "needs a factory and --world-size"
-            raise NotImplementedError(f"the collective {call.facts.name} {advice}")
-        place = self.attribution.locate()
+            raise NotImplementedError(f"the collective {call.info.name} {advice}")
+        place = self.tracker.locate()
         for tensor in call.inputs:
             self.note_use(tensor)
-        self.influence.check(call)
+        self.synthetic_inputs.check(call)
         if self.weightless is None:
             result, elapsed_s = timed(self.timed_on, call.run)
         else:
             result, elapsed_s = self.weightless.run(call), None
         self._record_call(call, result, place, elapsed_s)
         return result
+
+    def new_tensor(self, spec: TensorSpec, beside: Tensor) -> Tensor:
+        return spec.empty(beside.device) if self.weightless is None else self.weightless.fake(spec)
 
     def note_use(self, tensor: Tensor) -> Allocation:
         """Autograd marks a result after its dispatch, so `requires_grad` shows at its first use."""
@@ -156,11 +165,11 @@ class Recorder(internals.DispatchMode):
             input_shapes=tuple(tuple(tensor.shape) for tensor in reads),
             output_shapes=tuple(tuple(tensor.shape) for tensor in writes),
             elapsed_s=elapsed_s,
-            autograd_number=self.attribution.autograd_number(),
+            autograd_number=self.tracker.autograd_number(),
             stream=self.current_stream(),
         )
         self.recording.events.append(kernel)
-        self.influence.spread(kernel.reads, kernel.writes)
+        self.synthetic_inputs.spread(kernel.reads, kernel.writes)
         self._kernels += 1
         if self._budget is not None:
             self._budget.check(self._storages.live_bytes)
@@ -177,19 +186,19 @@ class Recorder(internals.DispatchMode):
     def _record_call(
         self, call: Call, result: Any, place: tuple[str, Phase], elapsed_s: Elapsed | None
     ) -> None:
-        facts = call.facts
-        if facts.is_view or facts.changes_form:
+        info = call.info
+        if info.is_view or info.changes_shape:
             return
         outputs = list({id(t): t for t in operands(result) + call.mutated()}.values())
-        if facts.only_allocates or not any(tensor.numel() for tensor in outputs):
+        if info.only_allocates or not any(tensor.numel() for tensor in outputs):
             for tensor in outputs:
                 self._storages.add(tensor, TensorRole.ACTIVATION)
             return
-        self.add_kernel(facts.name, cost_of(call, outputs), place, call.read(), outputs, elapsed_s)
+        self.add_kernel(info.name, cost_of(call, outputs), place, call.read(), outputs, elapsed_s)
 
     def _gradient_ready(self, declared: Allocation, parameter: Tensor) -> None:
         """`declared` identifies the parameter even if the model has replaced its `.data`."""
-        if not self.attribution.in_backward:
+        if not self.tracker.in_backward:
             raise ExportError("the model calls backward() itself. Have it return the loss instead.")
         gradient = parameter.grad
         if gradient is None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from itercast_tracegen.pytorch.internals import Fakes
 from itercast_tracegen.pytorch.operators import Call, names
-from itercast_tracegen.pytorch.tensors import Form, is_sparse, map_tensors
+from itercast_tracegen.pytorch.tensors import TensorSpec, is_sparse, map_tensors
 
 CTC_LOSS_FROM_LISTS = torch.ops.aten._ctc_loss.default
 _PRODUCTS = names("mm addmm bmm baddbmm mv addmv convolution")
@@ -18,7 +18,7 @@ class Operand(NamedTuple):
     """A result that is the call's own input at `position`, in the form that the call leaves it."""
 
     position: int
-    form: Form
+    spec: TensorSpec
 
 
 class ShapeInference:
@@ -29,7 +29,7 @@ class ShapeInference:
         self._known: dict[Hashable, Any] = {}
 
     def results(self, call: Call) -> Any:
-        """The call's result, with a Form or an Operand in the place of each tensor."""
+        """The call's result, with a TensorSpec or an Operand in the place of each tensor."""
         key = (
             call.op,
             _key(call.args),
@@ -41,43 +41,45 @@ class ShapeInference:
         return self._known[key]
 
     def _infer(self, call: Call) -> Any:
-        if call.facts.name == "_grouped_mm":
+        if call.info.name == "_grouped_mm":
             return _grouped_product(call)
-        if call.facts.name in _PRODUCTS:
+        if call.info.name in _PRODUCTS:
             _check_one_dtype(call)
         if call.op is CTC_LOSS_FROM_LISTS:
             return _ctc_loss(call)
-        if call.facts.name == "_ctc_loss_backward":
-            return Form.dense(tuple(call["log_probs"].shape), call["log_probs"].dtype)
+        if call.info.name == "_ctc_loss_backward":
+            return TensorSpec.dense(call["log_probs"].shape, call["log_probs"].dtype)
         args, kwargs = map_tensors((call.args, call.kwargs), self._stand_in)
         copies = Call(call.op, args, kwargs).inputs
         positions = {id(tensor): position for position, tensor in enumerate(copies)}
 
-        def describe(result: Tensor) -> Form | Operand:
-            if call.facts.written and id(result) in positions:
-                return Operand(positions[id(result)], Form.of(result))
-            return Form.of(result)
+        def describe(result: Tensor) -> TensorSpec | Operand:
+            if call.info.written and id(result) in positions:
+                return Operand(positions[id(result)], TensorSpec.of(result))
+            return TensorSpec.of(result)
 
         return map_tensors(self._fakes.infer(call.op, args, kwargs), describe)
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
-        return self._fakes.from_meta(_dense_form(tensor).empty("meta"))
+        return self._fakes.from_meta(_dense_spec(tensor).empty("meta"))
 
 
-def _dense_form(tensor: Tensor) -> Form:
-    return Form.dense(tuple(tensor.shape), tensor.dtype) if is_sparse(tensor) else Form.of(tensor)
+def _dense_spec(tensor: Tensor) -> TensorSpec:
+    return (
+        TensorSpec.dense(tensor.shape, tensor.dtype) if is_sparse(tensor) else TensorSpec.of(tensor)
+    )
 
 
 def _key(value: Any) -> Hashable:
     if isinstance(value, Tensor):
-        return _dense_form(value)
+        return _dense_spec(value)
     if isinstance(value, list | tuple):
         return tuple(map(_key, value))
     # 1, 1.0 and True are equal, and promote differently.
     return value.__class__.__name__, value
 
 
-def _grouped_product(call: Call) -> Form:
+def _grouped_product(call: Call) -> TensorSpec:
     """torch's own rule accepts only what its Hopper kernel does: aligned bf16 operands."""
     left, right = call.args[:2]
     shape: tuple[int, ...] = (left.shape[-2], right.shape[-1])
@@ -85,14 +87,14 @@ def _grouped_product(call: Call) -> Form:
         shape = (len(left) if left.dim() == 3 else len(call["offs"]), *shape)
     if left.shape[-1] != right.shape[-2]:
         raise RuntimeError(f"grouped_mm cannot multiply {list(left.shape)} by {list(right.shape)}")
-    return Form.dense(shape, call["out_dtype"] or left.dtype)
+    return TensorSpec.dense(shape, call["out_dtype"] or left.dtype)
 
 
-def _ctc_loss(call: Call) -> tuple[Form, Form]:
+def _ctc_loss(call: Call) -> tuple[TensorSpec, TensorSpec]:
     """The losses, and a table of each time step against each label and the blanks around them."""
     (steps, batch, _), dtype = call["log_probs"].shape, call["log_probs"].dtype
     table = (batch, steps, 2 * max(call["target_lengths"]) + 1)
-    return Form.dense((batch,), dtype), Form.dense(table, dtype)
+    return TensorSpec.dense((batch,), dtype), TensorSpec.dense(table, dtype)
 
 
 def _check_one_dtype(call: Call) -> None:
@@ -100,5 +102,5 @@ def _check_one_dtype(call: Call) -> None:
     dtypes = list(dict.fromkeys(str(tensor.dtype) for tensor in call.inputs))
     if len(dtypes) > 1:
         raise RuntimeError(
-            f"{call.facts.name} mixes {' and '.join(dtypes)}. Cast an operand, or use --autocast"
+            f"{call.info.name} mixes {' and '.join(dtypes)}. Cast an operand, or use --autocast"
         )
