@@ -1,10 +1,7 @@
 """Takes Chakra records apart into plain values, decoding what repeats only once."""
 
-import re
 import sys
 from collections.abc import Callable
-from functools import lru_cache
-from operator import attrgetter
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
 import msgspec
@@ -23,13 +20,6 @@ _SHAPES = msgspec.json.Decoder(tuple[tuple[_Extent, ...], ...])
 # Caches start afresh at this size, so that a file in which nothing repeats costs no memory.
 _MOST_CACHED = 8192
 _INPUTS, _OUTPUTS, _ATTRIBUTE, _HEADER_ATTRIBUTE = b"\x42", b"\x4a", b"\x52", b"\x12"
-_SHORT = rb"[\x80-\xff]{0,3}+[\x00-\x7f]"
-# A link of a chain as protobuf writes it: id, ASCII name, type, one edge, duration, and the rest.
-_CHAIN_LINK = re.compile(
-    rb"\x08(%b)\x12([\x01-\x7f])([ -~]*+)\x18([\x01-\x7f])\x2a([\x01-\x04])(%b)(?:\x38(%b))?+(.*)"
-    % (_SHORT, _SHORT, _SHORT),
-    re.DOTALL,
-).fullmatch
 _parse_node = chakra_pb2.FlatNode.FromString
 
 _Meaning = TypeVar("_Meaning")
@@ -61,23 +51,11 @@ class RecordDecoder(Generic[_Meaning]):
     def __init__(self, interpret: Callable[[Content], _Meaning]) -> None:
         self._interpret = interpret
         self._meanings: dict[tuple[Any, ...], _Meaning] = {}
-        self._by_rest: dict[bytes, _Meaning] = {}
-        self._last_encoded, self._last_id = b"", 0
         self._attributes: dict[bytes, Attribute] = {}
         self._tensors: dict[bytes, tuple[str, tuple[Shape, ...]]] = {}
 
     def decode(self, record: bytes) -> tuple[int, str, list[int], list[int], int, _Meaning]:
         """Id, name, data_deps, ctrl_deps, duration in microseconds, and the content's meaning."""
-        rest = None
-        # Matching takes half the time of parsing, and serves once the rest of a record is known.
-        if link := _CHAIN_LINK(record):
-            node_id, name_size, name, kind, dep_size, dep, duration, rest = link.groups()
-            if name_size[0] != len(name) or dep_size[0] != len(dep):
-                rest = None
-            elif (known := self._by_rest.get(kind + rest)) is not None:
-                before = self._last_id if dep == self._last_encoded else _short_varint(dep)
-                self._last_encoded, self._last_id = node_id, _short_varint(node_id)
-                return self._last_id, name.decode(), [before], [], _duration_us(duration), known
         try:
             node = _parse_node(record)
         except DecodeError:
@@ -92,8 +70,6 @@ class RecordDecoder(Generic[_Meaning]):
             except (TraceError, DecodeError) as cause:
                 problem = cause if isinstance(cause, TraceError) else "its attributes are damaged."
                 raise TraceError(f"node {node.id} ({node.name}): {problem}") from None
-        elif rest is not None and _is_content_alone(rest):
-            _cached(self._by_rest, kind + rest, meaning)
         return (
             node.id,
             node.name,
@@ -141,30 +117,6 @@ class RecordDecoder(Generic[_Meaning]):
                     shapes = ()
             _cached(self._tensors, encoded, (info.values, shapes))
         return self._tensors[encoded]
-
-
-def _short_varint(encoded: bytes) -> int:
-    if len(encoded) == 2:
-        return encoded[0] - 0x80 + (encoded[1] << 7)
-    bits = int.from_bytes(encoded, "little")
-    return bits & 0x7F | bits >> 1 & 0x3F80 | bits >> 2 & 0x1FC000 | bits >> 3 & 0xFE00000
-
-
-@lru_cache(maxsize=4096)
-def _duration_us(encoded: bytes | None) -> int:
-    return _short_varint(encoded or b"")
-
-
-def _is_content_alone(rest: bytes) -> bool:
-    """Fields may come in any order, and again. These bytes must change nothing that went before."""
-    for number in (1, 2):
-        probe = chakra_pb2.FlatNode(
-            id=number, name=str(number), type=number, duration_micros=number
-        )
-        own = attrgetter("id", "name", "type", "duration_micros", "data_deps", "ctrl_deps")
-        if own(_parse_node(probe.SerializeToString() + rest)) != own(probe):
-            return False
-    return True
 
 
 def is_header(record: bytes) -> bool:

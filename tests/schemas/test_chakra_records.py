@@ -1,4 +1,4 @@
-"""The decoder's fast path, against protobuf's own parser."""
+"""The decoder, which remembers what repeats, against parsing every record afresh."""
 
 import random
 
