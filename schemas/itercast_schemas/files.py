@@ -1,6 +1,5 @@
 """Reading and writing users' files: any common encoding in, whole files or nothing out."""
 
-import codecs
 import errno
 import os
 from collections.abc import Iterator
@@ -12,14 +11,9 @@ from itercast_schemas.errors import ConfigError, ItercastError
 from itercast_schemas.file_kinds import START_BYTES, FileKind, kind_of
 from itercast_schemas.signals import clean_exit_on_signals
 
-# UTF-32 comes first, because its little-endian mark starts with that of UTF-16.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+# Left to choose among all, charset-normalizer takes the `µ` of a short file for another sign.
+# Latin-1 has the five bytes that Windows-1252 lacks, so that a comment in any language is read.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
 _DOS_END_OF_FILE = "\x1a"
 
 
@@ -34,32 +28,19 @@ def read_start(path: Path, size_bytes: int, error: type[ItercastError]) -> bytes
 
 def read_text(path: Path, limit_bytes: int, error: type[ItercastError]) -> tuple[str, list[str]]:
     """A file's text with plain line ends, and a warning if its encoding had to be guessed."""
+    from charset_normalizer import from_bytes
+
     data = read_start(path, limit_bytes + 1, error)
     if len(data) > limit_bytes:
         raise error(f"{path}: larger than the limit of {limit_bytes / 2**20:g} MiB.")
-    warnings = []
-    encoding = _encoding_of(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as cause:
-        if encoding != "utf-8":
-            raise error(f"{path}: byte {cause.start} is not valid {encoding}.") from cause
-        text = data.decode("cp1252", errors="replace")
-        warnings.append(f"{path.name} is not UTF-8, and was read as Windows-1252.")
-    if "\0" in text:
-        raise error(f"{path}: not a text file.")
-    return text.removesuffix(_DOS_END_OF_FILE).replace("\r\n", "\n").replace("\r", "\n"), warnings
-
-
-def _encoding_of(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero half of its ASCII characters.
-    zeros = tuple(byte == 0 for byte in data[:4])
-    if zeros == (False, True) * 2:
-        return "utf-16-le"
-    return "utf-16-be" if zeros == (True, False) * 2 else "utf-8"
+    match = from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=1, preemptive_behaviour=False
+    ).best()
+    if match is None or "\0" in (text := str(match)):
+        raise error(f"{path}: not a text file. Save it as UTF-8.")
+    guess = f"{path.name} is not UTF-8, and was read as Windows-1252."
+    text = text.removesuffix(_DOS_END_OF_FILE).replace("\r\n", "\n").replace("\r", "\n")
+    return text, [] if match.encoding.startswith("utf") else [guess]
 
 
 def check_writable(path: Path) -> None:

@@ -16,7 +16,7 @@ from itercast_simulator.system_files.keys import (
     as_text,
     build,
 )
-from itercast_simulator.system_files.yaml_reader import read_yaml
+from itercast_simulator.system_files.yaml_reader import parse_yaml
 
 _PRESETS = Path(__file__).parent / "presets"
 _FITTED_WITHOUT_TWO_NODE_GAIN = re.compile(r".*, fitted to [\d,]+ runs? of nccl-tests")
@@ -110,4 +110,5 @@ def _read_preset(kind: str, name: str) -> dict[str, object]:
     names = preset_names(f"{kind}s")
     if name not in names:
         raise ConfigError(unknown_name(kind, name, names))
-    return as_mapping(read_yaml(_PRESETS / f"{kind}s" / f"{name}.yaml")[0])
+    path = _PRESETS / f"{kind}s" / f"{name}.yaml"
+    return as_mapping(parse_yaml(path.read_text("utf-8"), path))

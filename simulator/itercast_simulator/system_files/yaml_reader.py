@@ -23,13 +23,17 @@ class _TextLoader(yaml.SafeLoader):
 
 def read_yaml(path: Path) -> tuple[object, list[str]]:
     text, warnings = read_text(path, MAX_SYSTEM_FILE_BYTES, ConfigError)
+    return parse_yaml(text, path), warnings
+
+
+def parse_yaml(text: str, path: Path) -> object:
     try:
         loader = _TextLoader(_with_plain_blanks(text))
         root = loader.get_single_node()
         if root is None:
             raise ConfigError("the file is empty.")
         _check_tree(root)
-        return loader.construct_document(root), warnings
+        return loader.construct_document(root)
     except yaml.MarkedYAMLError as cause:
         line = f", line {cause.problem_mark.line + 1}" if cause.problem_mark else ""
         raise ConfigError(f"{path}{line}: not valid YAML: {cause.problem}.") from cause

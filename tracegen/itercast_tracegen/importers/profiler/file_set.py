@@ -7,7 +7,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import BufferedIOBase
+from io import BufferedReader
 from pathlib import Path
 
 _GZIP_SIGNATURE = b"\x1f\x8b"
@@ -45,7 +45,7 @@ def candidates(path: Path) -> list[Path]:
 
 
 @contextmanager
-def unpacked(path: Path) -> Iterator[BufferedIOBase]:
+def unpacked(path: Path) -> Iterator[BufferedReader | gzip.GzipFile]:
     with path.open("rb") as file:
         if file.peek(2).startswith(_GZIP_SIGNATURE):
             with gzip.GzipFile(fileobj=file) as inflated:
