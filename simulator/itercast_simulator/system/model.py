@@ -1,44 +1,57 @@
-"""A cluster: a grid of network dimensions, and the accelerator at each rank."""
+"""A cluster: a grid of network dimensions, and the accelerator at each rank.
+
+A field is also the declaration of its key in a system file. Its name gives the key's name and
+unit, and its annotation gives the values that are allowed.
+"""
 
 import math
 import shlex
 from dataclasses import dataclass, field, replace
+from typing import Annotated
+
+from msgspec import Meta
 
 from itercast_schemas.errors import ConfigError, whole_number
-from itercast_schemas.limits import MAX_RANKS
+from itercast_schemas.limits import MAX_CHUNKS, MAX_RANKS
 
 DEFAULT_ALGORITHM = {"ring": "ring", "switch": "halving-doubling", "fully-connected": "direct"}
+
+_Topology = Annotated[str, Meta(extra={"choices": list(DEFAULT_ALGORITHM)})]
+_Algorithm = Annotated[str, Meta(extra={"choices": list(DEFAULT_ALGORITHM.values())})]
+_RankCount = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
+_Share = Annotated[float, Meta(gt=0, le=1)]
+_TileCost = Annotated[float, Meta(ge=0, le=10_000)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dimension:
     name: str
-    topology: str
-    size: int
+    topology: _Topology
+    size: _RankCount
     bandwidth_bytes_per_s: float
     """What one rank can send into the dimension: one direction, all its links together."""
     latency_s: float
     """Per step of the algorithm."""
-    algorithm: str | None = None
+    algorithm: _Algorithm | None = None
     """None for the topology's default."""
-    links: int | None = None
+    links: _RankCount | None = None
     """If fully connected: the links that share the bandwidth. None for one to each other rank."""
-    wraps_at: int | None = None
+    wraps_at: _RankCount | None = None
     """For an axis of a torus: its length in the smallest block that has wraparound links."""
-    efficiency: float = 1.0
+    efficiency: _Share = 1.0
     """The share of the bandwidth that a lone transfer reaches."""
-    contention: float = 1.0
+    contention: Annotated[float, Meta(ge=0, le=1000)] = 1.0
     """How much each further transfer slows the others: 1 is fair sharing, 0 not at all."""
-    oversubscription: float = 1.0
+    oversubscription: Annotated[float, Meta(ge=1, le=1000)] = 1.0
     """Its switches carry only this many times less than the ports could send."""
     in_switch_reduction: bool = False
-    in_switch_efficiency: float = 1.0
+    in_switch_efficiency: _Share = 1.0
     """The rate of in-switch reduction, relative to a plain transfer's."""
     small_latency_s: float | None = None
     """Per step of NCCL's low-latency protocol. None if that is not used."""
-    copy_out: float = 0.0
+    copy_out: Annotated[float, Meta(ge=0, le=1)] = 0.0
     """The time to copy the last block out of NCCL's buffer, relative to sending it."""
-    two_node_gain: float = 2.0
+    two_node_gain: Annotated[float, Meta(ge=1, le=2)] = 2.0
     """How many times faster NCCL's tree crosses it between two units than between more."""
 
 
@@ -52,20 +65,20 @@ class Accelerator:
     """Whether fp32 convolutions and recurrent cells can use TF32, as cuDNN's do."""
     vector_flops_per_s: float | None = None
     """Peak of everything else. None for the lowest matrix peak."""
-    memory_bytes_per_s: float
+    memory_bytes_per_s: Annotated[float, Meta(title="memory_bandwidth")]
     memory_bytes: int | None = None
     reported_as: str = ""
     """Part of the name that the driver gives the device, to recognise times measured on it."""
-    matrix_efficiency: float = 1.0
+    matrix_efficiency: _Share = 1.0
     """The share of the peak that a product of the best shape reaches."""
-    memory_efficiency: float = 1.0
-    attention_efficiency: float | None = None
+    memory_efficiency: _Share = 1.0
+    attention_efficiency: _Share | None = None
     """The same for the work that fused attention really does. None treats it as any product."""
-    multiprocessors: int | None = None
+    multiprocessors: Annotated[int, Meta(ge=1, le=10**6)] | None = None
     """They compute a product's tiles in waves. None leaves shapes out of account."""
-    tile_setup: float = 0.0
+    tile_setup: _TileCost = 0.0
     """What starting and storing a tile costs, in steps of the inner dimension."""
-    tile_loading: float = 0.0
+    tile_loading: _TileCost = 0.0
     """What loading an operand's element costs a tile, in multiply-adds."""
     kernel_overhead_s: float = 0.0
     """On the device, for each kernel."""
@@ -73,7 +86,7 @@ class Accelerator:
     """On the host, for each operator."""
     pass_overhead_s: float = 0.0
     """On the host, before the first operator of a forward, backward or optimizer pass."""
-    fusion_copies: int = 0
+    fusion_copies: Annotated[int, Meta(ge=0, le=2)] = 0
     """How often a gradient is copied for sharing a bucket."""
 
 
@@ -90,7 +103,7 @@ class System:
     scheduler: str = "baseline"
     names_scheduler: bool = field(default=False, compare=False, repr=False)
     """False where `scheduler` is only the default, and says nothing of what jobs run."""
-    chunks: int | None = None
+    chunks: Annotated[int, Meta(ge=1, le=MAX_CHUNKS)] | None = None
     """The default of `--chunks`."""
     warnings: tuple[str, ...] = field(default=(), compare=False)
 
