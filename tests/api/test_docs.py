@@ -30,8 +30,8 @@ def run_session(cli, session):
     return len(commands)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guides/tutorial.md", "docs/guides/sweeps.md"])
-def test_a_page_can_be_followed(cli, page):
+def follow(cli, page):
+    """A block that starts with a file's name is saved. Returns the number of commands run."""
     commands = 0
     for language, text in blocks(page):
         if language == "console":
@@ -40,7 +40,17 @@ def test_a_page_can_be_followed(cli, page):
             Path(named[1]).write_text(text)
         elif language == "python":
             exec(text, {})
-    assert commands >= 2
+    return commands
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/guides/tutorial.md", "docs/guides/sweeps.md"])
+def test_a_page_can_be_followed(cli, page):
+    assert follow(cli, page) >= 2
+
+
+@pytest.mark.parametrize("page", ["layer-tables", "onnx", "pytorch", "sharded-models"])
+def test_a_model_can_be_brought_in_as_shown(cli, page):
+    assert follow(cli, f"docs/guides/{page}.md") >= 1
 
 
 @pytest.mark.parametrize("text", [text for _, text in blocks("docs/reference/systems.md", "yaml")])
