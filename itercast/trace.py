@@ -9,7 +9,6 @@ from msgspec.structs import asdict
 
 from itercast_schemas import trace as plain
 from itercast_schemas.errors import ConfigError
-from itercast_schemas.etz import write_etz
 from itercast_schemas.nodes import Collective, Compute, Node, Send
 
 if TYPE_CHECKING:
@@ -26,6 +25,8 @@ class Trace(plain.Trace, frozen=True):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an `.etz` file, whole or not at all. Equal traces give equal bytes."""
+        from itercast_schemas.etz import write_etz
+
         write_etz(self, path)
 
     def to_networkx(self, rank_class: int = 0) -> networkx.DiGraph[int]:

@@ -4,11 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
 
-from itercast_schemas.diagnostics import describe_waiting, find_cycle, label
+from itercast_schemas.cycles import describe_waiting, find_cycle
 from itercast_schemas.errors import TraceError
 from itercast_schemas.layout import Layout
 from itercast_schemas.limits import MAX_COUNT, MAX_MICRO_BATCHES, MAX_NODES, MAX_RANKS
-from itercast_schemas.nodes import Collective, Compute, Node, OperatorKind
+from itercast_schemas.nodes import Collective, Compute, Node, OperatorKind, label
 from itercast_schemas.pipeline_schedules import PIPELINES
 from itercast_schemas.trace import Graph, Trace
 

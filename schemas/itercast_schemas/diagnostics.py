@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from itercast_schemas.cycles import describe_waiting, find_cycle
 from itercast_schemas.errors import ConfigError
-from itercast_schemas.nodes import Collective, Compute, Node, Send
+from itercast_schemas.nodes import Collective, Compute, Node, Send, label
 
 if TYPE_CHECKING:
     import networkx
 
     from itercast_schemas.trace import Trace
 
-_MOST_LINKS_SHOWN = 8
+__all__ = ["describe_waiting", "find_cycle", "label", "to_networkx"]
 
 
 def to_networkx(trace: Trace, rank_class: int) -> networkx.DiGraph[int]:
@@ -26,31 +26,6 @@ def to_networkx(trace: Trace, rank_class: int) -> networkx.DiGraph[int]:
     graph.add_nodes_from((node.id, _attributes(node)) for node in nodes)
     graph.add_edges_from((dep, node.id) for node in nodes for dep in node.deps)
     return graph
-
-
-def find_cycle(edges: Iterable[tuple[int, int]]) -> list[int]:
-    """The vertices of one cycle in edge order, or none."""
-    import networkx
-
-    graph: networkx.DiGraph[int] = networkx.DiGraph(list(edges))
-    # Searching one component keeps find_cycle from restarting at every vertex outside it.
-    for component in networkx.strongly_connected_components(graph):
-        vertex = min(component)
-        if len(component) > 1 or graph.has_edge(vertex, vertex):
-            return [edge[0] for edge in networkx.find_cycle(graph.subgraph(component), vertex)]
-    return []
-
-
-def describe_waiting(cycle: list[str]) -> str:
-    """A cycle in which each waits for the next, shortened if it is long."""
-    shown = cycle[:_MOST_LINKS_SHOWN]
-    if len(cycle) > len(shown):
-        shown.append(f"({len(cycle) - len(shown)} more in turn)")
-    return "\n  waits for ".join([*shown, cycle[0]])
-
-
-def label(node: Node) -> str:
-    return f"node {node.id} ({node.name})"
 
 
 def _attributes(node: Node) -> dict[str, Any]:

@@ -199,3 +199,8 @@ class Receive(Message, frozen=True, kw_only=True, gc=False):
 
 
 Node: TypeAlias = Compute | Collective | Send | Receive
+
+
+def label(node: Node) -> str:
+    """How an error names a node."""
+    return f"node {node.id} ({node.name})"

@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from itercast_schemas.diagnostics import describe_waiting, find_cycle, label
+from itercast_schemas.cycles import describe_waiting, find_cycle
 from itercast_schemas.errors import TraceError
-from itercast_schemas.nodes import Collective, Node
+from itercast_schemas.nodes import Collective, Node, label
 
 
 def in_running_order(nodes: list[Node]) -> list[Node]:

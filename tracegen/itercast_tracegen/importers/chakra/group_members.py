@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from itercast_schemas.diagnostics import label
 from itercast_schemas.errors import ConfigError
-from itercast_schemas.nodes import Collective, Compute, Message
+from itercast_schemas.nodes import Collective, Compute, Message, label
 from itercast_tracegen.importers.chakra.file_set import set_name
 from itercast_tracegen.importers.chakra.groups import (
     Definitions,

@@ -7,11 +7,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from itercast_schemas.diagnostics import label
 from itercast_schemas.errors import TraceError
 from itercast_schemas.layout import Layout
 from itercast_schemas.limits import MAX_COUNT, MAX_NODES
-from itercast_schemas.nodes import Collective, CollectiveKind, Message, Node, Peer
+from itercast_schemas.nodes import Collective, CollectiveKind, Message, Node, Peer, label
 from itercast_schemas.trace import Graph
 from itercast_tracegen.importers.chakra.edges import renumbered
 from itercast_tracegen.importers.chakra.group_members import RankSet
