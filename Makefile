@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PROTOBUF := PYTHONPATH=.venv/protoc $(BIN)/python tools/generate_protobuf.py
 
-.PHONY: demo test lint check-install protobuf benchmark reproduce
+.PHONY: demo test lint check-install protobuf stub benchmark reproduce
 
 demo: .venv/.demo
 	$(BIN)/itercast export resnet50 --batch 32 -o resnet50.etz
@@ -26,6 +26,10 @@ check-install: .venv/.lint
 
 protobuf: .venv/.protoc
 	$(PROTOBUF)
+
+stub: .venv/.test
+	$(BIN)/python tools/generate_stub.py
+	$(BIN)/python tests/api/public_api.py
 
 benchmark: .venv/.demo
 	$(BIN)/python tools/benchmark_replay.py

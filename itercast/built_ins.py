@@ -17,14 +17,18 @@ from itercast_workloads.sharding.layout import Sharding
 
 
 def export_workload(
-    name: str, options: ExportOptions, plan: ParallelOptions, cache: bool, progress: Progress | None
+    name: str,
+    options: ExportOptions,
+    asked: ParallelOptions,
+    cache: bool,
+    progress: Progress | None,
 ) -> Trace:
     workload = WORKLOADS[name]
     if options.inputs:
         raise ConfigError(f"{name} makes its own inputs. Use --batch, --seq-len or --config.")
     if options.tp_plan is not None:
         raise ConfigError(f"--tp-plan cannot be applied to {name}: it is for your own models.")
-    options, replicated = _spread_over_world(workload, options, plan)
+    options, replicated = _spread_over_world(workload, options, asked)
     batch, seq_len = options.batch or workload.batch, options.seq_len or workload.seq_len
     sharding = _sharding(options)
     factory = workload.factory(batch, seq_len, options.config, sharding)
@@ -83,17 +87,17 @@ def _sharding(options: ExportOptions) -> Sharding | None:
 
 
 def _spread_over_world(
-    workload: Workload, options: ExportOptions, plan: ParallelOptions
+    workload: Workload, options: ExportOptions, asked: ParallelOptions
 ) -> tuple[ExportOptions, bool]:
     """DLRM's tables take all ranks that nothing else claims. Also: whether `dp` stays open."""
     fills_world = workload.shardable is not None and workload.shardable.fills_world
-    if not fills_world or plan.world_size is None or EXPERT_PARALLEL in plan.sizes:
+    if not fills_world or asked.world_size is None or EXPERT_PARALLEL in asked.parallel:
         return options, True
-    replicas = plan.sizes.get(DATA_PARALLEL, 1)
-    ranks, rest = divmod(plan.world_size, replicas * plan.stages)
+    replicas = asked.parallel.get(DATA_PARALLEL, 1)
+    ranks, rest = divmod(asked.world_size, replicas * asked.stages)
     if rest:
         raise ConfigError(
-            f"--world-size {plan.world_size}: this layout needs a multiple of "
-            f"{replicas * plan.stages}."
+            f"--world-size {asked.world_size}: this layout needs a multiple of "
+            f"{replicas * asked.stages}."
         )
     return dataclasses.replace(options, ep=ranks if ranks > 1 else None), replicas > 1

@@ -10,7 +10,7 @@ from pathlib import Path
 from itercast.fingerprints import installed_digest
 from itercast.version import __version__
 from itercast_schemas.errors import ItercastError
-from itercast_schemas.etz import read_etz
+from itercast_schemas.etz import read_etz, write_etz
 from itercast_schemas.trace import Trace
 
 _PACKAGES_THAT_SHAPE_A_TRACE = ("itercast_schemas", "itercast_tracegen", "itercast_workloads")
@@ -28,7 +28,7 @@ def cached(name: str, settings: object, make: Callable[[], Trace]) -> Trace:
     with suppress(ItercastError, OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)  # A damaged entry may no longer look like a trace.
-        trace.save(path)
+        write_etz(trace, path)
     return trace
 
 

@@ -1,27 +1,43 @@
-"""Checks a run's output files before it starts."""
+"""The files that a run can write, and their check before it starts."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
-from itercast.loading import FilePath
 from itercast_schemas.errors import ConfigError
 from itercast_schemas.file_kinds import FileKind
 from itercast_schemas.files import check_output
-
-# A sweep's store judges its own `--output`, whose first line a kill may have torn.
-_KIND_OF_FLAG = {
-    "--output": None,
-    "--report": FileKind.REPORT,
-    "--save-plan": FileKind.PLAN,
-    "--timeline": FileKind.TIMELINE,
-}
+from itercast_schemas.options import File, FilePath, Options, option
 
 
-def check_outputs(outputs: Mapping[str, FilePath | None], inputs: Iterable[object]) -> None:
-    """`outputs` go by their flags. None may be an input, or the same file as another."""
-    inputs, flags = list(inputs), dict[Path, str]()
-    for flag, path in outputs.items():
-        if path is not None:
-            check_output(Path(path), _KIND_OF_FLAG[flag], *inputs)
-            if (other := flags.setdefault(Path(path).resolve(), flag)) != flag:
-                raise ConfigError(f"{other} and {flag} name the same file, {path}.")
+class _Output(File, frozen=True, kw_only=True):
+    kind: FileKind | None
+
+
+def _output(text: str, metavar: str, kind: FileKind | None) -> _Output:
+    return _Output(text, metavar, accepts=FilePath, kind=kind)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outputs(Options):
+    # A sweep's store judges its own file, whose first line a kill may have torn.
+    output: Path | None = option(_output("The rows; .jsonl for JSON Lines.", "OUT.csv", None))
+    save_plan: Path | None = option(_output("Store the plan.", "FILE", FileKind.PLAN))
+    timeline: Path | None = option(
+        _output("Write a timeline for Perfetto.", "OUT.json", FileKind.TIMELINE)
+    )
+    report: Path | None = option(
+        _output("Write a report to send around.", "OUT.html", FileKind.REPORT)
+    )
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+    def check(self, inputs: Iterable[object]) -> None:
+        """None may be an input, or the same file as another."""
+        inputs, flags = list(inputs), dict[Path, str]()
+        for name, each in self.table().items():
+            if (path := getattr(self, name)) and isinstance(each, _Output):
+                check_output(path, each.kind, *inputs)
+                if (other := flags.setdefault(path.resolve(), each.flag)) != each.flag:
+                    raise ConfigError(f"{other} and {each.flag} name the same file, {path}.")

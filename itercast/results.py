@@ -1,10 +1,12 @@
 """The results of the public functions. Each prints as the command line would show it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from itercast.report import results as text
 from itercast_simulator.analysis.results import CollectiveFigures, IterationFigures
+from itercast_simulator.compute.timer import ACCELERATOR_UNUSED
+from itercast_simulator.system_files.loader import SystemOptions
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -17,6 +19,14 @@ class Result(IterationFigures):
 
     def __repr__(self) -> str:
         return text.describe_iteration(self)
+
+
+def result_of(figures: IterationFigures, changes: SystemOptions) -> Result:
+    result = Result(**vars(figures))
+    changed = changes.accelerator or any(p.startswith("accelerator") for p in changes.overrides)
+    if changed and result.compute_source == "measured":
+        return replace(result, warnings=[*result.warnings, ACCELERATOR_UNUSED])
+    return result
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

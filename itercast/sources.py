@@ -1,81 +1,124 @@
-"""Tells what a MODEL or TRACE argument is. Files go by their content, not their suffix."""
+"""Turns a TRACE or MODEL argument into a trace."""
 
 import os
-import re
 import shlex
-from enum import Enum
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeAlias
 
-from itercast_schemas.errors import ItercastError, unknown_name
-from itercast_schemas.etz import ZIP_SIGNATURE
-from itercast_schemas.files import read_start
-from itercast_workloads.registry import WORKLOADS
+from itercast.formats import FORMATS, ReadOptions, identify, is_workload
+from itercast_schemas.checks import check_trace
+from itercast_schemas.errors import ConfigError, TraceError
+from itercast_schemas.garbage_collector import collector_paused
+from itercast_schemas.options import FilePath, Flag, Keywords, Options, among, option, words_of
+from itercast_schemas.trace import Provenance, Trace
+from itercast_tracegen.options import ExportOptions
+from itercast_tracegen.parallel.options import ParallelOptions
 
-HUGGING_FACE_PREFIX = "hf:"
-_FACTORY = re.compile(r"(.+\.py|[^\W\d][\w.]*):[^\W\d][\w.]*")
-# An ONNX model starts with its field 1, the IR version. No text starts with a backspace.
-_ONNX_SIGNATURE = b"\x08"
-
-
-class Source(Enum):
-    WORKLOAD = "a built-in workload"
-    HUGGING_FACE = "a Hugging Face model"
-    FACTORY = "a factory"
-    ARCHIVE = "a zip archive"
-    ONNX = "an ONNX model"
-    CHAKRA = "a Chakra set"
-    PROFILER = "a profiler trace"
-    ASTRA_WORKLOAD = "an ASTRA-sim workload"
-    TABLE = "a layer table"
+TraceSource: TypeAlias = Trace | FilePath
+Model: TypeAlias = FilePath | Callable[..., Any]
 
 
-def identify(given: str | os.PathLike[str], error: type[ItercastError]) -> Source:
-    """A path object always means a file, as `./resnet50` does on the command line."""
-    if isinstance(given, str):
-        if given in WORKLOADS:
-            return Source.WORKLOAD
-        if given.startswith(HUGGING_FACE_PREFIX):
-            return Source.HUGGING_FACE
-        if _FACTORY.fullmatch(given) and not os.path.exists(given):  # noqa: PTH110 - never raises
-            return Source.FACTORY
-    path = Path(given)
-    if not os.path.exists(path):  # noqa: PTH110
-        if foreign := _foreign_trace(path):
-            return foreign
-        if isinstance(given, str) and not path.suffix and path.name == given:
-            raise error(f"no such file, and an {unknown_name('workload', given, WORKLOADS)}")
-        raise error(f"{path}: no such file.")
-    return _identify_file(path, error)
+@dataclass(frozen=True, kw_only=True)
+class CacheOptions(Options):
+    cache: bool = option(Flag("Trace a workload afresh.", default=True))
 
 
-def _identify_file(path: Path, error: type[ItercastError]) -> Source:
-    if path.is_dir():
-        if foreign := _foreign_trace(path):
-            return foreign
-        model = shlex.quote(f"{HUGGING_FACE_PREFIX}{path}")
-        raise error(f"{path}: is a folder. For a Hugging Face model in it, export {model}.")
-    if path.suffix == ".py":
-        model = shlex.quote(f"{path}:build")
-        raise error(f"{path}: name the function that builds the model: export {model}.")
-    start = read_start(path, len(ZIP_SIGNATURE), error)
-    if not start:
-        raise error(f"{path}: the file is empty.")
-    # A file that is cut off inside the signature is still a truncated trace.
-    if ZIP_SIGNATURE.startswith(start):
-        return Source.ARCHIVE
-    if foreign := _foreign_trace(path):
-        return foreign
-    return Source.ONNX if start.startswith(_ONNX_SIGNATURE) else Source.TABLE
+READ_OPTIONS = ReadOptions.table()
+MODEL_OPTIONS = ExportOptions.table() | ParallelOptions.table() | CacheOptions.table()
+SOURCE_OPTIONS = READ_OPTIONS | MODEL_OPTIONS
 
 
-def _foreign_trace(path: Path) -> Source | None:
-    """`path` is a file, a folder, or the prefix of a set's files."""
-    from itercast_tracegen.importers import chakra
+def read_trace(source: TraceSource, keywords: Keywords) -> Trace:
+    """Takes the options of reading. It runs no code from a file."""
+    if not isinstance(source, Trace | str | os.PathLike):
+        raise ConfigError(
+            f"expected a Trace or a path, not a {type(source).__name__}. Call export() on it first."
+        )
+    reading = _read_options(source, keywords)
+    if isinstance(source, Trace):
+        check_trace(source)
+        return source
+    found = identify(source, TraceError)
+    if found.runs_code:
+        raise TraceError(
+            f"{source} is {found.noun}, not a trace. "
+            f"First run: itercast export {shlex.quote(str(source))} -o model.etz"
+        )
+    with collector_paused():
+        return found.read(Path(source), **reading) if found.read else trace_of(source, {})
 
-    if chakra.is_chakra(path):
-        return Source.CHAKRA
-    from itercast_tracegen.importers import astra_text, profiler
 
-    if profiler.is_profiler_trace(path):
-        return Source.PROFILER
-    return Source.ASTRA_WORKLOAD if astra_text.is_astra_workload(path) else None
+def trace_of(source: TraceSource | Model, keywords: Keywords, example_inputs: Any = None) -> Trace:
+    """A model is exported, and a trace is read. Takes the options of both."""
+    if isinstance(source, Trace):
+        return _changed(read_trace(source, keywords), "this", keywords, example_inputs)
+    if callable(source) or identify(_path(source), TraceError).export:
+        from itercast.exporters import export_model
+
+        _read_options(source, keywords)
+        return export_model(source, example_inputs, keywords)
+    return _changed(read_trace(source, keywords), source, keywords, example_inputs)
+
+
+def input_files(source: TraceSource | Model, keywords: Keywords) -> list[object]:
+    """All that a run opens, which no output may replace."""
+    named = [keywords.get(name) for name in ("groups", "astra_system", "plan")]
+    if not isinstance(source, str | os.PathLike):
+        return named
+    return [source, *identify(source, TraceError).files(Path(source)), *named]
+
+
+def _path(source: FilePath) -> FilePath:
+    if not isinstance(source, str | os.PathLike):
+        raise ConfigError(f"expected a Trace, a model or a path, not a {type(source).__name__}.")
+    return source
+
+
+def _read_options(source: TraceSource | Model, keywords: Keywords) -> dict[str, Any]:
+    """Those that are given. One that the source has no use for is refused."""
+    given = {n: value for n, value in vars(ReadOptions.of(keywords)).items() if value is not None}
+    for name in given:
+        found = identify(source, TraceError) if isinstance(source, str | os.PathLike) else None
+        if not (found and name in found.read_options):
+            users = " or ".join(each.noun for each in FORMATS.values() if name in each.read_options)
+            instead = f"{source} is {found.noun}" if found else "this is in memory"
+            raise ConfigError(f"{READ_OPTIONS[name].flag} is for {users}, and {instead}.")
+    return given
+
+
+def _changed(trace: Trace, name: object, keywords: Keywords, example_inputs: Any) -> Trace:
+    """What the options of `export` do to a trace that is exported already."""
+    if example_inputs is not None:
+        raise ConfigError("example_inputs go with a module, and not with a trace.")
+    asked = {key: each for key, each in among(MODEL_OPTIONS, keywords).items() if each != {}}
+    if not asked:
+        return trace
+    made = trace.provenance
+    model = made.model if made.source in ("pytorch", "onnx") and made.model else "MODEL"
+    wanted = _exported_with(made)
+    for key, value in asked.items():
+        is_merged = isinstance(value, dict) and isinstance(wanted.get(key), dict)
+        wanted[key] = wanted[key] | value if is_merged else value
+    command = ["itercast", "export", model, *words_of(MODEL_OPTIONS, wanted), "-o", "new.etz"]
+    raise ConfigError(
+        f"{', '.join(MODEL_OPTIONS[key].flag for key in asked)}: {name} is a trace, which is "
+        f"exported already. Name the model instead, or run: {shlex.join(command)}"
+    )
+
+
+def _exported_with(made: Provenance) -> dict[str, Any]:
+    """The keywords behind a trace. Its inputs are left out, since they follow from the others."""
+    keywords: dict[str, Any] = {}
+    for name, text in made.options.items():
+        if (declared := MODEL_OPTIONS.get(name)) and name != "inputs":
+            given = [text] if declared.on_command_line == list[str] else text
+            keywords[name] = declared.parsed(text.split(",") if name == "freeze" else given)
+    # A workload records each of its settings by itself.
+    if is_workload(made.model):
+        settings = [f"{k}={text}" for k, text in made.options.items() if k not in MODEL_OPTIONS]
+        keywords["config"] = MODEL_OPTIONS["config"].parsed(settings)
+    if made.options.get("autocast") == "fp16":
+        keywords["dtype"] = "fp16"
+    return keywords

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from itercast.chakra_export import astra_command
+from itercast.chakra_export.writer import astra_command
 
 needs_astra = pytest.mark.skipif(
     not os.environ.get("ITERCAST_ASTRA_SIM"),

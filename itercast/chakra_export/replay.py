@@ -1,18 +1,18 @@
 """Runs the simulator, so that an export has its times, its buckets and its order."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from itercast_schemas.errors import ConfigError
 from itercast_schemas.limits import MAX_TASKS
-from itercast_schemas.plan import Plan
 from itercast_schemas.trace import Trace
 from itercast_simulator.analysis.results import IterationFigures
-from itercast_simulator.policies.policy import Policy, choose_policy, default_fusion, policy_of_plan
+from itercast_simulator.policies.policy import Policy, PolicyOptions, choose_policy
 from itercast_simulator.program.placement import RankClass, place
 from itercast_simulator.program.program import Program
 from itercast_simulator.replay.runner import Outcome
-from itercast_simulator.simulate import Replay
+from itercast_simulator.simulate import Replay, ReplayOptions
 from itercast_simulator.system.model import System
 
 # ASTRA-sim keeps every rank's file open, and gives every rank a copy of every group.
@@ -31,9 +31,9 @@ class Exported(NamedTuple):
     """Every rank with its own groups and peers, and its class in the program."""
 
 
-def replay(trace: Trace, system: System, policy: Policy, compute: str | None) -> Exported:
+def replay(trace: Trace, system: System, policy: Policy, options: ReplayOptions) -> Exported:
     check_node_count(system, (system.ranks * min(len(graph.nodes) for graph in trace.graphs),))
-    whole = Replay(trace, system, compute=compute)
+    whole = Replay(trace, system, options)
     run = whole.run(policy)
     class_of_rank = {each.rank: number for number, each in enumerate(run.program.classes)}
     class_of_colour: dict[int, int] = {}
@@ -53,24 +53,9 @@ def check_node_count(system: System, counts: Iterable[int]) -> None:
         )
 
 
-def policy_for(
-    trace: Trace,
-    system: System,
-    *,
-    fusion: str | None,
-    scheduler: str | None,
-    streams: int | None,
-    chunks: int | None,
-    plan: Plan | None,
-) -> Policy:
-    if plan is None:
-        fusion = default_fusion(trace) if fusion is None else fusion
-        # What a runtime can run also fits in one iteration.
-        policy = choose_policy(system, fusion, scheduler, streams, chunks, fusion == "auto")
-    elif fusion is not None or streams is not None:
-        raise ConfigError("--plan settles what --fusion and --streams would. Leave out one.")
-    else:
-        policy = policy_of_plan(plan, scheduler, chunks)
+def policy_for(trace: Trace, system: System, options: PolicyOptions) -> Policy:
+    # What a runtime can run also fits in one iteration.
+    policy = choose_policy(system, replace(options, runnable=options.fusion == "auto"), trace)
     if policy.fusion.launch.overlaps_forward:
         raise ConfigError(
             f"the fusion {policy.fusion_name} runs into the next iteration, and a Chakra set holds "

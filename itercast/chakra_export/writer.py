@@ -9,18 +9,19 @@ from pathlib import Path
 
 from itercast.chakra_export import caveats
 from itercast.chakra_export import folder as names
-from itercast.chakra_export.folder import check_folder, write_folder
+from itercast.chakra_export.folder import write_folder
 from itercast.chakra_export.rank_nodes import Unrolled
 from itercast.chakra_export.replay import Exported, check_node_count, policy_for, replay
 from itercast.chakra_export.start_order import Ordering
+from itercast.conversion import Conversion
 from itercast_schemas.errors import ConfigError
 from itercast_schemas.limits import MAX_UNPACKED_BYTES
-from itercast_schemas.plan import Plan
 from itercast_schemas.rank_files import RankFiles
 from itercast_schemas.trace import Trace
 from itercast_schemas.units import format_bytes, format_seconds
+from itercast_simulator.policies.policy import PolicyOptions
 from itercast_simulator.program.placement import Communicator
-from itercast_simulator.system.model import System
+from itercast_simulator.simulate import ReplayOptions
 from itercast_simulator.system_files.astra_writer import astra_files
 
 _ASTRA_COMMAND = (
@@ -38,25 +39,13 @@ def astra_command(folder: Path) -> str:
     return f"cd {shlex.quote(str(folder))} && {' '.join(_ASTRA_COMMAND)}"
 
 
-def write_chakra(
-    trace: Trace,
-    folder: Path,
-    system: System,
-    *,
-    fusion: str | None = None,
-    scheduler: str | None = None,
-    streams: int | None = None,
-    chunks: int | None = None,
-    compute: str | None = None,
-    plan: Plan | None = None,
-    keep_metadata: bool = False,
-) -> list[str]:
+def write_chakra(trace: Trace, folder: Path, conversion: Conversion) -> list[str]:
     """Write a file for every rank, the groups and the configuration, and return the warnings."""
-    check_folder(folder)
-    policy = policy_for(
-        trace, system, fusion=fusion, scheduler=scheduler, streams=streams, chunks=chunks, plan=plan
-    )
-    replayed = replay(trace, system, policy, compute)
+    _, system, keywords = conversion
+    assert system is not None
+    keep_metadata = bool(keywords.get("keep_metadata"))
+    policy = policy_for(trace, system, PolicyOptions.of(keywords))
+    replayed = replay(trace, system, policy, ReplayOptions.of(keywords))
     policy = replayed.policy
     # ASTRA-sim takes one number of chunks: that under which most bytes travelled.
     counts = caveats.chunk_counts(replayed)

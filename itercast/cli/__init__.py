@@ -20,20 +20,11 @@ from itercast_schemas.signals import clean_exit_on_signals
 _BAD_INPUT = 2
 _INTERNAL_ERROR = 70
 _CLOSED_PIPE = 141
-# By module. A run imports only that of its own command.
-_COMMANDS = {
-    "export": "tracing",
-    "inspect": "tracing",
-    "simulate": "replaying",
-    "compare": "replaying",
-    "collective": "replaying",
-    "sweep": "sweeping",
-    "check": "exchanging",
-    "diff": "exchanging",
-    "convert": "exchanging",
-    "calibrate": "calibrating",
-    "list": "listing",
-}
+# Each has a module of its name. A run imports only that of its own command.
+_COMMANDS = (
+    *("export", "inspect", "simulate", "compare", "collective", "sweep"),
+    *("check", "diff", "convert", "calibrate", "list"),
+)
 
 
 def _app(wanted: str) -> typer.Typer:
@@ -45,8 +36,7 @@ def _app(wanted: str) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name in [wanted] if wanted in _COMMANDS else _COMMANDS:
-        module = import_module(f"itercast.cli.{_COMMANDS[name]}")
-        app.command(name)(getattr(module, "list_built_in" if name == "list" else name))
+        app.command(name)(import_module(f"itercast.cli.{name}").command)
     return app
 
 
@@ -67,7 +57,7 @@ def _itercast(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    given = list(sys.argv[1:] if arguments is None else arguments)
+    given = [*(sys.argv[1:] if arguments is None else arguments)]
     # Taken out here, so that it works in any place on the line.
     rest = [argument for argument in given if argument != "--debug"]
     try:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from itercast.report.plain import printable, warning_lines
 
+FOUND_SOMETHING = 1
 _LOG_EVERY_S = 10
 
 
@@ -31,6 +32,10 @@ def show(answer: Answer, as_json: bool) -> None:
 def show_warnings(warnings: list[str]) -> None:
     if warnings:
         print(warning_lines(warnings), file=sys.stderr)
+
+
+def show_written(path: object) -> None:
+    print(f"Wrote {printable(str(path))}", file=sys.stderr)
 
 
 def show_json(document: dict[str, Any]) -> None:

@@ -1,16 +1,20 @@
 """Replays one trace on one system, under any number of policies."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
+from numbers import Real
 
 import msgspec
 
 from itercast_schemas.content_hash import content_hash
 from itercast_schemas.diagnostics import label
-from itercast_schemas.errors import ConfigError
+from itercast_schemas.errors import ConfigError, whole_number
 from itercast_schemas.garbage_collector import collector_paused
+from itercast_schemas.limits import MAX_RANKS
 from itercast_schemas.nodes import Collective, CollectiveKind, Phase
+from itercast_schemas.options import Choice, Flag, Options, Pairs, option
 from itercast_schemas.pipeline_schedules import scheduled_for
 from itercast_schemas.plan import Launch
 from itercast_schemas.trace import Trace
@@ -25,7 +29,7 @@ from itercast_simulator.analysis.traffic import (
     operations_of,
     routings_by_sender,
 )
-from itercast_simulator.compute.timer import AS_IS, ComputeTimer, Speeds
+from itercast_simulator.compute.timer import AS_IS, COMPUTE_MODES, ComputeTimer, Speeds
 from itercast_simulator.network import network_of
 from itercast_simulator.network.routing import sent_bytes
 from itercast_simulator.network.span import Span
@@ -35,7 +39,7 @@ from itercast_simulator.policies.policy import Policy
 from itercast_simulator.program.builder import build_program
 from itercast_simulator.program.grid import RankGrid
 from itercast_simulator.program.overlap import relaxed
-from itercast_simulator.program.placement import checked_slow_ranks, place
+from itercast_simulator.program.placement import place
 from itercast_simulator.program.program import Program
 from itercast_simulator.replay.lower_bound import recorded_lower_bounds
 from itercast_simulator.replay.routings import Routings
@@ -45,34 +49,58 @@ from itercast_simulator.system.model import System
 _RECORDED = "Communication took its recorded times, so the system's network does not affect them."
 
 
+def _slow_ranks(factors: Mapping[int, float], ranks: int = MAX_RANKS) -> dict[int, float]:
+    checked: dict[int, float] = {}
+    for rank, factor in factors.items():
+        if not isinstance(factor, Real) or not 0 < float(factor) < math.inf:
+            raise ConfigError(f"--slow-rank {rank}: the factor must be above 0, not {factor!r}.")
+        checked[whole_number("the rank of --slow-rank", rank, ranks - 1, 0)] = float(factor)
+    return dict(sorted(checked.items()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayOptions(Options):
+    compute: str | None = option(
+        Choice(
+            "Default: measured times where the trace has them.",
+            "measured|model",
+            choices=COMPUTE_MODES,
+        )
+    )
+    slow_ranks: Mapping[int, float] = option(
+        Pairs(
+            "Multiply a rank's compute times.",
+            "RANK:FACTOR",
+            flag="--slow-rank",
+            example="3:1.2",
+            separator=":",
+            read_key=int,
+            read_value=float,
+            check=_slow_ranks,
+        )
+    )
+    fold: bool = option(Flag("Simulate every rank, not one of each class.", default=True))
+
+
 class Replay:
     """Holds all that does not depend on the policy, so that a comparison does it once."""
 
     def __init__(
-        self,
-        trace: Trace,
-        system: System,
-        *,
-        compute: str | None = None,
-        slow_ranks: Mapping[int, float] | None = None,
-        fold: bool = True,
-        speeds: Speeds = AS_IS,
+        self, trace: Trace, system: System, options: ReplayOptions, speeds: Speeds = AS_IS
     ) -> None:
-        slow_ranks = checked_slow_ranks(slow_ranks or {}, system)
+        slow_ranks = _slow_ranks(options.slow_ranks, system.ranks)
         self._content_hash = content_hash(trace)
         layout = trace.layout.on([dimension.size for dimension in system.dimensions])
         trace = msgspec.structs.replace(trace, layout=layout)
         self.trace = scheduled_for(trace, system.ranks)
         self._system, self._network = system, network_of(system)
-        self.timer = ComputeTimer(system.accelerator, compute, speeds, trace)
+        self.timer = ComputeTimer(system.accelerator, options.compute, speeds, trace)
         self.grid = RankGrid(trace.layout, self._network)
-        self._classes = place(self.trace, self.grid, slow_ranks, fold)
+        self._classes = place(self.trace, self.grid, slow_ranks, options.fold)
         self._routings = cache(partial(Routings, self._network))
         self._folded = None
-        if not fold:
-            self._folded = Replay(
-                trace, system, compute=compute, slow_ranks=slow_ranks, speeds=speeds
-            )
+        if not options.fold:
+            self._folded = Replay(trace, system, replace(options, fold=True), speeds)
 
     @collector_paused()
     def run(self, policy: Policy) -> Replayed:

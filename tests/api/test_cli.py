@@ -195,7 +195,7 @@ def test_names_from_a_file_cannot_steer_the_terminal(cli):
         ("simulate layers.csv --system bare.yaml", "has no unit"),
         ("simulate layers.csv --system dgx-a100 --ranks 12", "--ranks 8 or 16"),
         ("simulate cut.etz --system pair.yaml", "truncated"),
-        ("simulate broken.py:build --system pair.yaml", "First run: itercast export"),
+        ("inspect broken.py:build", "First run: itercast export"),
         ("simulate layers.csv --system pair.yaml --fusion asc", "Did you mean 'asc-wfbp'"),
         ("simulate layers.csv --system pair.yaml --fusion wfbp:1MB", "takes no size"),
         ("simulate layers.csv --system pair.yaml --fusion ddp:25", "'25 MB' or '25 MiB'"),
@@ -276,7 +276,7 @@ def failing_with(error):
     ],
 )
 def test_only_a_bug_is_called_one(cli, monkeypatch, error, status, phrase):
-    monkeypatch.setattr("itercast.simulation.Replay", failing_with(error))
+    monkeypatch.setattr("itercast.api.simulate.Replay", failing_with(error))
     outcome = cli("simulate", *EXAMPLE)
     assert (outcome.status, phrase in outcome.err) == (status, True)
     swept = itercast.sweep("layers.csv", "pair.yaml", {"ranks": [2]}, workers=1)

@@ -1,18 +1,22 @@
-"""What has been offered stays. JSON keys are the fields of the results, so they are pinned too."""
+"""What the docs have shown stays. JSON keys are the results' fields, so they are pinned too."""
 
 import dataclasses
 
+import generate_stub
 import itercast
-from api.public_api import PINNED, surface
+from api.public_api import PINNED, documented, surface
 
 
-def test_nothing_that_was_offered_has_gone_or_changed():
-    assert sorted(set(PINNED.read_text().splitlines()) - surface()) == []
+def test_nothing_that_was_shown_has_gone_or_changed():
+    assert sorted(set(PINNED.read_text().splitlines()) - surface().keys()) == []
 
 
-def test_nothing_is_offered_by_accident():
-    """If it is meant, document it and run tests/api/public_api.py."""
-    assert sorted(surface() - set(PINNED.read_text().splitlines())) == []
+def test_all_that_the_docs_show_is_pinned():
+    assert sorted(documented() - set(PINNED.read_text().splitlines())) == [], "Run: make stub"
+
+
+def test_the_stub_is_up_to_date():
+    assert generate_stub.STUB.read_text() == generate_stub.stub(), "Run: make stub"
 
 
 def test_json_keys_are_the_fields(example):

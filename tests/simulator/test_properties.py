@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 import itercast
-from itercast.simulation import COLLECTIVE_KINDS
+from itercast.api.collective import COLLECTIVE_KINDS
 from itercast_schemas.nodes import Collective, CollectiveKind
 from itercast_simulator.engine.loop import run
 from itercast_simulator.engine.tasks import Operation, TaskGraph
@@ -19,7 +19,7 @@ from itercast_simulator.program.grid import RankGrid
 from itercast_simulator.schedulers import SCHEDULERS
 from itercast_simulator.schedulers.balanced import balanced_candidates
 from itercast_simulator.schedulers.request import RoutingRequest
-from itercast_simulator.simulate import Replay
+from itercast_simulator.simulate import Replay, ReplayOptions
 from random_cases import random_case, random_system
 
 SEEDS = range(150)
@@ -83,7 +83,7 @@ def test_merging_runs_of_compute_changes_nothing(monkeypatch):
     def results_and_task_counts():
         for seed in SEEDS:
             case = random_case(seed)
-            replay = Replay(case["trace"], itercast.load_system(case["system"]))
+            replay = Replay(case["trace"], itercast.load_system(case["system"]), ReplayOptions())
             yield itercast.simulate(**case), len(replay._synchronous.program.tasks.lane)
 
     merged = list(results_and_task_counts())

@@ -1,13 +1,16 @@
 """What a user can ask of an export."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from itercast_schemas.dtypes import TRAINING_DTYPES
-from itercast_schemas.errors import ConfigError, optional_count, unknown_name
+from itercast_schemas.errors import ConfigError
 from itercast_schemas.nodes import Shape
+from itercast_schemas.options import Choice, Count, Flag, Names, Option, Options, Pairs, option
 from itercast_tracegen.optimizers import OPTIMIZERS
 
 Progress: TypeAlias = Callable[[str], None]
@@ -15,64 +18,161 @@ Progress: TypeAlias = Callable[[str], None]
 TensorParallelStyles: TypeAlias = Mapping[str, Any] | str | Callable[[], Mapping[str, Any]]
 """Styles by module pattern, or a function that returns them, or its `file.py:function`."""
 
-_CHOICES = {
-    "dtype": TRAINING_DTYPES,
-    "grad_dtype": TRAINING_DTYPES,
-    "checkpointing": ("full", "selective"),
-    "optimizer": tuple(OPTIMIZERS),
-    "attention": ("fused", "eager"),
-}
 _LARGEST_SIZE = 2**31 - 1
-_FLAGS = {"inputs": "--input", "dims": "--dim", "tp": "--parallel tp", "ep": "--parallel ep"}
+_INPUT_SPEC = re.compile(r"(?:scalar|([1-9]\d*(?:x[1-9]\d*)*))(?::(\w+))?")
 
 
-@dataclass(frozen=True)
-class InputSpec:
+class InputSpec(NamedTuple):
     shape: Shape
     dtype: str | None = None
 
+    def __str__(self) -> str:
+        return ("x".join(map(str, self.shape)) or "scalar") + f":{self.dtype}" * bool(self.dtype)
+
+
+def _input_spec(name: str, spec: Any) -> InputSpec:
+    if isinstance(spec, InputSpec):
+        return spec
+    text = spec if isinstance(spec, str) else str(InputSpec(spec))
+    match = _INPUT_SPEC.fullmatch(text.strip().lower())
+    if match is None:
+        raise ConfigError(
+            f"--input {name}: expected a shape such as 2x3x224x224 or 2x128:int64, not {spec!r}."
+        )
+    return InputSpec(tuple(map(int, match[1].split("x"))) if match[1] else (), match[2])
+
+
+def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
+    """With Python's own numbers for NumPy's."""
+    return dict(values) | {
+        key: int(value) if isinstance(value, Integral) else float(value)
+        for key, value in values.items()
+        if isinstance(value, Real) and not isinstance(value, bool)
+    }
+
+
+def _config_value(text: str) -> Any:
+    """JSON where it is that, in Python's spelling too; else the text itself."""
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        return text
+
+
+class _Styles(Pairs, frozen=True):
+    """Pairs, or the function that returns them."""
+
+    def checked(self, value: Any) -> Any:
+        if value is not None and not value:
+            raise ConfigError(f"{self.flag} is empty.")
+        return value
+
+    def parsed(self, given: Sequence[str]) -> Any:
+        return given[0] if len(given) == 1 and "=" not in given[0] else super().parsed(given)
+
+    def texts(self, value: Any) -> list[str]:
+        return (Pairs if isinstance(value, Mapping) else Option).texts(self, value)
+
 
 @dataclass(frozen=True, kw_only=True)
-class ExportOptions:
+class ExportOptions(Options):
     """None, False and empty mean that the user did not ask."""
 
-    batch: int | None = None
-    seq_len: int | None = None
-    inputs: Mapping[str, InputSpec] = field(default_factory=dict)
-    dims: Mapping[str, int] = field(default_factory=dict)
-    config: Mapping[str, Any] = field(default_factory=dict)
-    dtype: str | None = None
-    autocast: bool = False
-    grad_dtype: str | None = None
-    checkpointing: str | None = None
-    optimizer: str | None = None
-    attention: str | None = None
-    loss: str | Callable[..., Any] | None = None
-    freeze: tuple[str, ...] = ()
-    measure: str | None = None
-    trust_remote_code: bool = False
+    batch: int | None = option(Count("Samples for each rank.", "N", most=_LARGEST_SIZE))
+    seq_len: int | None = option(Count("Tokens in a sample.", "N", most=_LARGEST_SIZE))
+    inputs: Mapping[str, InputSpec] = option(
+        Pairs(
+            "An input's shape.",
+            "NAME=2x3[:DTYPE]",
+            flag="--input",
+            example="NAME=2x3x224x224",
+            check=lambda specs: {name: _input_spec(name, each) for name, each in specs.items()},
+            accepts=Mapping[str, str | Sequence[int]],
+        )
+    )
+    dims: Mapping[str, int] = option(
+        Pairs(
+            "Bind a symbolic ONNX dimension.",
+            "NAME=N",
+            flag="--dim",
+            example="NAME=8",
+            read_value=int,
+            check=_plain,
+        )
+    )
+    config: Mapping[str, Any] = option(
+        Pairs(
+            "Change the model.",
+            "KEY=VALUE,...",
+            example="KEY=VALUE",
+            read_value=_config_value,
+            write_value=lambda value: json.dumps(value, default=str),
+            check=_plain,
+        )
+    )
+    dtype: str | None = option(
+        Choice("Default: the model's.", "fp32|fp16|bf16", choices=TRAINING_DTYPES)
+    )
+    autocast: bool = option(Flag("Mixed precision."))
+    grad_dtype: str | None = option(
+        Choice("Reduce gradients in it.", "DTYPE", choices=TRAINING_DTYPES)
+    )
+    checkpointing: str | None = option(
+        Choice(
+            "Recompute activations in backward.",
+            "none|full|selective",
+            choices=("none", "full", "selective"),
+            off=("none",),
+        )
+    )
+    optimizer: str | None = option(
+        Choice(", ".join(OPTIMIZERS) + ".", "NAME", choices=tuple(OPTIMIZERS))
+    )
+    attention: str | None = option(
+        Choice("Default: fused.", "fused|eager", choices=("fused", "eager"))
+    )
+    loss: str | Callable[..., Any] | None = option(
+        Option("An output, or file.py:function.", "NAME")
+    )
+    freeze: tuple[str, ...] = option(
+        Names(
+            "Parameters not to train.",
+            "PATTERN",
+            default=(),
+            takes_commas=False,
+            accepts=str | Sequence[str],
+        )
+    )
+    measure: str | None = option(
+        Option(
+            "Really run the step, and store operator times.",
+            "DEVICE",
+            off=(False, "", "off"),
+            check=str,
+            accepts=object,  # A torch.device too, which cannot be named without importing torch.
+        )
+    )
+    trust_remote_code: bool = option(Flag("Let hf: run the model's own code."))
+    sequence_parallel: bool = option(
+        Flag("Shard the work between products by token.", needs=("tp",))
+    )
+    tp_plan: TensorParallelStyles | None = option(
+        _Styles(
+            "Shard your model; or file.py:function.",
+            "PATTERN=STYLE,...",
+            example="PATTERN=colwise",
+            needs=("tp",),
+        )
+    )
     tp: int | None = None
-    """From 2, as is `ep`."""
+    """From 2, as is `ep`. Both come from --parallel."""
     ep: int | None = None
-    sequence_parallel: bool = False
-    tp_plan: TensorParallelStyles | None = None
 
-    def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
-            value = getattr(self, name)
-            if value is not None and value not in choices:
-                raise ConfigError(unknown_name(flag_of(name), value, choices))
-        for name in ("batch", "seq_len"):
-            count = optional_count(flag_of(name), getattr(self, name), _LARGEST_SIZE)
-            object.__setattr__(self, name, count)
-        for name in ("dims", "config"):
-            values = {key: _plain(value) for key, value in getattr(self, name).items()}
-            object.__setattr__(self, name, values)
-        if self.tp_plan is not None and not self.tp_plan:
-            raise ConfigError("--tp-plan is empty.")
-        for name in ("sequence_parallel", "tp_plan"):
-            if getattr(self, name) and not self.tp:
-                raise ConfigError(f"{flag_of(name)} needs --parallel tp=N, with N from 2.")
+    def sharded(self, tp: int, ep: int) -> Self:
+        for name, declared in self.table().items():
+            if "tp" in declared.needs and getattr(self, name) and tp == 1:
+                raise ConfigError(f"{declared.flag} needs --parallel tp=N, with N from 2.")
+        return replace(self, tp=tp if tp > 1 else None, ep=ep if ep > 1 else None)
 
     @property
     def is_sharded(self) -> bool:
@@ -80,22 +180,10 @@ class ExportOptions:
 
     def given(self) -> dict[str, Any]:
         """The options that the user set."""
-        values = {entry.name: getattr(self, entry.name) for entry in fields(self)}
-        return {name: value for name, value in values.items() if value}
+        return {name: value for name, value in vars(self).items() if value}
 
     def refuse_all_but(self, source: str, *supported: str) -> None:
         """Raise for any option that would do nothing for this kind of `source`."""
-        unused = [flag_of(name) for name in self.given() if name not in supported]
-        if unused:
+        flags = {name: each.flag for name, each in self.table().items()}
+        if unused := [flags.get(n, f"--parallel {n}") for n in self.given() if n not in supported]:
             raise ConfigError(f"{', '.join(unused)} cannot be applied to {source}.")
-
-
-def _plain(value: Any) -> Any:
-    """Python's own number for one of NumPy's."""
-    if isinstance(value, bool) or not isinstance(value, Real):
-        return value
-    return int(value) if isinstance(value, Integral) else float(value)
-
-
-def flag_of(option: str) -> str:
-    return _FLAGS.get(option, "--" + option.replace("_", "-"))

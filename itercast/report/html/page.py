@@ -61,12 +61,16 @@ def plot(name: str) -> Markup:
     return element("div", id=name, class_="plot")
 
 
-def inputs_section(settings: Mapping[str, object], systems: Iterable[System]) -> Markup:
+def inputs_section(
+    command: str, settings: Mapping[str, object], systems: Iterable[System]
+) -> Markup:
     versions = {"itercast": __version__, "Python": platform.python_version()}
     versions["plotly"] = metadata.version("plotly")
-    rows = [(name.replace("_", " "), _shown(value)) for name, value in settings.items()]
+    rows = [(name, _shown(value)) for name, value in settings.items()]
     return section(
         "To repeat this",
+        element("code", command),
+        note("A word in capitals, such as TRACE, stands for what was given as a Python object."),
         table([("Setting", "Value"), *rows, *versions.items()], labels=2),
         joined(
             folded(f"The system {system.name}, as a file", element("pre", system_yaml(system)))
@@ -79,4 +83,4 @@ def inputs_section(settings: Mapping[str, object], systems: Iterable[System]) ->
 def _shown(value: object) -> str:
     if isinstance(value, Mapping):
         return ", ".join(f"{key}={each}" for key, each in value.items()) or "none"
-    return "default" if value is None else str(value)
+    return str(value)

@@ -1,6 +1,6 @@
 """The report of `simulate` and `compare`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ def write_runs(
     trace: Trace,
     system: System,
     layers: Sequence[Layer],
-    settings: Mapping[str, object],
+    command: str,
 ) -> None:
     results = [figures for figures, _ in runs]
     best = text.fastest(results)
@@ -50,7 +50,7 @@ def write_runs(
         *_explanation_sections(best),
         section("Gradient buckets", joined(map(_buckets, results))),
         section("Layers on rank 0", table(layer_rows(layers))),
-        inputs_section(_trace_settings(trace, best) | dict(settings), [system]),
+        inputs_section(command, _settings(trace, best), [system]),
     ]
     at_first = _telling(results, reference, best)
     data = [_run_data(figures, timeline, figures in at_first) for figures, timeline in runs]
@@ -119,13 +119,15 @@ def _buckets(result: IterationFigures) -> Markup:
     return folded(f"{_label(result)}: {counted(len(rows), 'bucket')}", table([header, *rows], 2))
 
 
-def _trace_settings(trace: Trace, result: IterationFigures) -> dict[str, object]:
+def _settings(trace: Trace, result: IterationFigures) -> dict[str, object]:
     made = trace.provenance
     return {
         "trace": f"{made.model or 'unnamed'}, from {made.source or 'an unknown source'}",
         "content hash": result.content_hash,
         "exported with": made.options,
         "exported by": made.versions,
+        "best policy": f"{_label(result)}, on {counted(result.streams, 'stream')}",
+        "chunks": result.chunks or "by each collective's size",
     }
 
 

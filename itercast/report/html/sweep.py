@@ -31,6 +31,7 @@ def write_sweep(
     all_rows: Iterable[Mapping[str, Any]],
     by_throughput: bool,
     warnings: Sequence[str],
+    command: str,
     settings: Mapping[str, object],
     systems: Iterable[System],
 ) -> None:
@@ -66,6 +67,6 @@ def write_sweep(
         section("Points", table(point_rows(list(varied), done), labels=len(varied))),
         *[section("Failed points", table([(*varied, "Error"), *failed], len(varied) + 1))]
         * bool(failed),
-        inputs_section(settings, systems),
+        inputs_section(command, settings, systems),
     ]
     write_page(path, title, answer, [*warnings, *cut], sections, "sweep.js", data)

@@ -75,11 +75,16 @@ def peak_memory(graph: Graph, rank: int, group_sizes: Mapping[str, int]) -> Memo
     )
 
 
+def fits_in_memory(peak_bytes: int | None, accelerator: Accelerator | None) -> bool | None:
+    """None where either size is unknown."""
+    if not (peak_bytes and accelerator and accelerator.memory_bytes):
+        return None
+    return peak_bytes <= accelerator.memory_bytes
+
+
 def memory_warnings(uses: list[MemoryUse], accelerator: Accelerator | None) -> list[str]:
     worst = max(uses, key=lambda use: use.peak_bytes, default=None)
-    if not (
-        worst and accelerator and worst.peak_bytes > (accelerator.memory_bytes or worst.peak_bytes)
-    ):
+    if not (worst and accelerator) or fits_in_memory(worst.peak_bytes, accelerator) is not False:
         return []
     return [
         f"This does not fit in memory: rank {worst.rank} needs {format_bytes(worst.peak_bytes)}, "

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from itercast_schemas.errors import ConfigError, inside, optional_count
+from itercast_schemas.errors import ConfigError, inside
 from itercast_schemas.limits import MAX_CHUNKS, MAX_STREAMS
-from itercast_schemas.plan import Launch, Plan
+from itercast_schemas.options import Count, Flag, Option, Options, option
+from itercast_schemas.plan import Launch, Plan, PlanSource, load_plan
 from itercast_schemas.trace import Trace
 from itercast_schemas.units import parse_bytes
 from itercast_simulator.fusion import DEFAULT_FUSION, FUSION_POLICIES, FusionPolicy
@@ -42,64 +43,105 @@ class Policy:
         return self.plan is None and self.fusion.merge is None
 
 
-def choose_policy(
-    system: System,
-    fusion: str | None = None,
-    scheduler: str | None = None,
-    streams: int | None = None,
-    chunks: int | None = None,
-    runnable: bool = False,
-) -> Policy:
+def _fusion(text: str) -> str:
+    _fusion_and_cap(text)
+    return text
+
+
+def _scheduler(name: str) -> str:
+    find("scheduler", _one_name(name), SCHEDULERS)
+    return name
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyOptions(Options):
     """None stands for a default."""
-    fusion = DEFAULT_FUSION if fusion is None else fusion
-    scheduler = system.scheduler if scheduler is None else scheduler
-    if not (isinstance(fusion, str) and isinstance(scheduler, str)):
-        raise ConfigError("fusion and scheduler take one name each. `compare` takes several.")
-    name, has_cap, cap = fusion.partition(":")
-    policy = find("fusion policy", name, FUSION_POLICIES)
-    find("scheduler", scheduler, SCHEDULERS)
-    streams = optional_count("--streams", streams, MAX_STREAMS)
-    chunks = optional_count("--chunks", chunks, MAX_CHUNKS) or system.chunks
-    if runnable and policy.launch not in RUNNABLE_LAUNCHES:
+
+    fusion: str | None = option(Option("Default: ddp.", "P[:SIZE]", check=_fusion))
+    scheduler: str | None = option(
+        Option("Default: the system's, else baseline.", "P", check=_scheduler)
+    )
+    streams: int | None = option(
+        Count(
+            "Collectives of a group in flight at once. Default: 1; asc-wfbp 2.",
+            "N",
+            most=MAX_STREAMS,
+        )
+    )
+    chunks: int | None = option(
+        Count(
+            "Chunks of a collective. Default: 1 on one dimension, else up to 64.",
+            "N",
+            most=MAX_CHUNKS,
+        )
+    )
+    runnable: bool = option(Flag("Only plans that itercast.runtime can run."))
+    plan: PlanSource | None = option(Option("Use a stored plan.", "FILE", off=("off",)))
+    recorded: bool = option(Flag("Collectives take their measured times."))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        settled = ("fusion", "streams", "runnable")
+        self._refuse_beside("recorded", *settled, "scheduler", "chunks", "plan")
+        self._refuse_beside("plan", *settled)
+
+    def _refuse_beside(self, name: str, *others: str) -> None:
+        given = " and ".join(f"--{other}" for other in others if getattr(self, other))
+        if given and getattr(self, name):
+            raise ConfigError(f"--{name} settles what {given} would. Leave out one of them.")
+
+
+def choose_policy(system: System, options: PolicyOptions, trace: Trace | None = None) -> Policy:
+    if options.recorded:
+        as_traced = PolicyOptions(fusion="wfbp", scheduler="baseline", chunks=1)
+        return replace(choose_policy(system, as_traced), fusion_name="recorded", recorded=True)
+    if options.plan is not None:
+        return _policy_of_plan(load_plan(options.plan), options)
+    fusion = options.fusion or default_fusion(trace)
+    policy, cap_bytes = _fusion_and_cap(fusion)
+    if options.runnable and policy.launch not in RUNNABLE_LAUNCHES:
+        name = fusion.partition(":")[0]
         raise ConfigError(f"--runnable: itercast.runtime cannot run {name}. Try --fusion auto.")
     return Policy(
         fusion_name=fusion,
         fusion=policy,
-        cap_bytes=_parse_cap(fusion, policy, cap) if has_cap else None,
-        scheduler=scheduler,
-        chunks=chunks,
-        asked_streams=streams,
-        runnable=runnable,
+        cap_bytes=cap_bytes,
+        scheduler=_scheduler(options.scheduler or system.scheduler),
+        chunks=options.chunks or system.chunks,
+        asked_streams=options.streams,
+        runnable=options.runnable,
     )
 
 
-def default_fusion(trace: Trace) -> str:
+def default_fusion(trace: Trace | None) -> str:
     """Gradients that are buckets already stay as they are."""
-    return "wfbp" if trace.provenance.bucketed else DEFAULT_FUSION
+    return "wfbp" if trace and trace.provenance.bucketed else DEFAULT_FUSION
 
 
-def recorded_policy(system: System) -> Policy:
-    return replace(
-        choose_policy(system, "wfbp", "baseline", chunks=1), fusion_name="recorded", recorded=True
-    )
-
-
-def policy_of_plan(plan: Plan, scheduler: str | None = None, chunks: int | None = None) -> Policy:
+def _policy_of_plan(plan: Plan, options: PolicyOptions) -> Policy:
     """A scheduler or a chunk count that is given routes the plan's buckets afresh."""
-    keeps_routes = scheduler is None and chunks is None
-    scheduler = plan.scheduler if scheduler is None else scheduler
-    find("scheduler", scheduler, SCHEDULERS)
-    chunks = optional_count("--chunks", chunks, MAX_CHUNKS)
     return Policy(
         fusion_name=plan.fusion or "plan",
         fusion=FusionPolicy(None, "", launch=plan.launch),
         cap_bytes=plan.piece_bytes,
-        scheduler=scheduler,
-        chunks=chunks or plan.chunks,
+        scheduler=_scheduler(options.scheduler or plan.scheduler),
+        chunks=options.chunks or plan.chunks,
         asked_streams=plan.streams,
         plan=plan,
-        keeps_routes=keeps_routes,
+        keeps_routes=options.scheduler is None and options.chunks is None,
     )
+
+
+def _one_name(given: object) -> str:
+    if not isinstance(given, str):
+        raise ConfigError("fusion and scheduler take one name each. `compare` takes several.")
+    return given
+
+
+def _fusion_and_cap(fusion: str) -> tuple[FusionPolicy, int | None]:
+    name, has_cap, cap = _one_name(fusion).partition(":")
+    policy = find("fusion policy", name, FUSION_POLICIES)
+    return policy, _parse_cap(fusion, policy, cap) if has_cap else None
 
 
 def _parse_cap(fusion: str, policy: FusionPolicy, text: str) -> int:

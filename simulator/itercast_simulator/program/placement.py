@@ -8,17 +8,15 @@ classes come from colour refinement: start from graph and speed, and split until
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Real
 from typing import NamedTuple
 
-from itercast_schemas.errors import ConfigError, whole_number
+from itercast_schemas.errors import ConfigError
 from itercast_schemas.layout import Group
 from itercast_schemas.limits import MAX_TASKS
 from itercast_schemas.nodes import Collective, Compute, Message, Peer
 from itercast_schemas.trace import Trace
 from itercast_simulator.network.span import Span
 from itercast_simulator.program.grid import RankGrid
-from itercast_simulator.system.model import System
 
 
 class Communicator(NamedTuple):
@@ -98,15 +96,6 @@ def place(
                 found.neighbours[peer] = Neighbour(other, colours[other], span)
     _attach_communicators(classes, instances, colours)
     return list(classes.values())
-
-
-def checked_slow_ranks(slow_ranks: Mapping[int, float], system: System) -> dict[int, float]:
-    checked: dict[int, float] = {}
-    for rank, factor in slow_ranks.items():
-        if not isinstance(factor, Real) or not 0 < float(factor) < math.inf:
-            raise ConfigError(f"--slow-rank {rank}: the factor must be above 0, not {factor!r}.")
-        checked[whole_number("the rank of --slow-rank", rank, system.ranks - 1, 0)] = float(factor)
-    return checked
 
 
 def _peers_of(nodes: Iterable[object]) -> list[Peer]:

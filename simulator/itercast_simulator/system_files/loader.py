@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from itercast_schemas.errors import ConfigError, inside, unknown_name
 from itercast_schemas.limits import MAX_RANKS
+from itercast_schemas.options import Count, File, FilePath, Option, Options, Pairs, option, takes
 from itercast_simulator.system.model import System, resized
 from itercast_simulator.system_files.astra import is_astra_file, read_astra
 from itercast_simulator.system_files.parser import (
@@ -23,29 +24,52 @@ from itercast_simulator.system_files.yaml_reader import read_yaml
 SystemSource: TypeAlias = System | str | os.PathLike[str] | Mapping[str, object]
 
 
-def load_system(
-    source: SystemSource,
-    *,
-    ranks: int | None = None,
-    overrides: Mapping[str, object] | None = None,
-    accelerator: str | None = None,
-    astra_system: str | os.PathLike[str] | None = None,
-) -> System:
+def _accelerator(name: str) -> str:
+    parse_accelerator(name)
+    return name
+
+
+@dataclass(frozen=True, kw_only=True)
+class SystemOptions(Options):
+    ranks: int | None = option(
+        Count("Resize the system, from the outside in.", "N", most=MAX_RANKS)
+    )
+    overrides: Mapping[str, object] = option(
+        Pairs(
+            "Change the system, as in dimensions.ib.bandwidth=200Gb/s.",
+            "PATH=VALUE",
+            flag="--set",
+            example="dimensions.ib.bandwidth=200Gb/s",
+            takes_commas=False,
+        )
+    )
+    accelerator: str | None = option(Option("Estimate compute for it.", "NAME", check=_accelerator))
+    astra_system: Path | None = option(
+        File("The system file beside an ASTRA-sim network.", "FILE", accepts=FilePath)
+    )
+
+
+@takes(SystemOptions.table())
+def load_system(source: SystemSource, **keywords: Any) -> System:
     """A system from a preset's name, a YAML file, or a mapping laid out like that file.
 
     `overrides` maps paths such as `dimensions.ib.bandwidth` to values such as `"200 Gb/s"`.
     `ranks` resizes the system from its outermost dimension inwards. The file may also be a
     network of ASTRA-sim 1 or 2, and `astra_system` is then the system file that goes with it.
     """
-    system = _find(source, None if astra_system is None else Path(astra_system))
-    if accelerator is not None:
-        system = replace(system, accelerator=parse_accelerator(accelerator))
-    for path, value in (overrides or {}).items():
+    return system_of(source, SystemOptions.of(keywords))
+
+
+def system_of(source: SystemSource, options: SystemOptions) -> System:
+    system = _find(source, options.astra_system)
+    if options.accelerator is not None:
+        system = replace(system, accelerator=parse_accelerator(options.accelerator))
+    for path, value in options.overrides.items():
         with inside(f"--set {path}"):
             system = _with_setting(system, path, value)
-    if ranks is not None:
-        wanted = resized(system, ranks)
-        _check_sizes_kept(system, wanted, overrides or {})
+    if options.ranks is not None:
+        wanted = resized(system, options.ranks)
+        _check_sizes_kept(system, wanted, options.overrides)
         system = wanted
     if system.ranks > MAX_RANKS:
         raise ConfigError(

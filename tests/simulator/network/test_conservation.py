@@ -7,8 +7,8 @@ import pytest
 
 import itercast
 from itercast_schemas.nodes import CollectiveKind
-from itercast_simulator.policies.policy import choose_policy
-from itercast_simulator.simulate import Replay
+from itercast_simulator.policies.policy import PolicyOptions, choose_policy
+from itercast_simulator.simulate import Replay, ReplayOptions
 from random_cases import random_policy, random_system
 from small_traces import dimension, gradient, layout, system, talk, trace, work
 
@@ -39,7 +39,8 @@ def sent_and_due(seed):
     nodes = [work(2 * n, rng.random(), *([2 * n - 2] if n else [])) for n in range(6)]
     nodes += [gradient(2 * n + 1, size_mb, 2 * n) for n, size_mb in enumerate(sizes_mb)]
     policy = random_policy(rng) | ({"scheduler": "nccl"} if seed % 2 else {})
-    replayed = Replay(trace(nodes), cluster).run(choose_policy(cluster, *policy.values()))
+    chosen = choose_policy(cluster, PolicyOptions(**policy))
+    replayed = Replay(trace(nodes), cluster, ReplayOptions()).run(chosen)
     outcome, due_bytes, reduced_bytes, algorithms = replayed.outcome, 0, 0, set()
     for number, operation in enumerate(
         outcome.one_iteration, start=outcome.shown * len(outcome.one_iteration)

@@ -1,7 +1,7 @@
 """What a user can ask of a parallel layout."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from itercast_schemas.errors import ConfigError, optional_count, unknown_name, whole_number
 from itercast_schemas.layout import (
@@ -11,41 +11,91 @@ from itercast_schemas.layout import (
     TENSOR_PARALLEL,
 )
 from itercast_schemas.limits import MAX_MICRO_BATCHES, MAX_RANKS, MAX_TASKS
+from itercast_schemas.options import Count, Flag, Names, Option, Options, Pairs, option
 
 DEFAULT_PLACEMENT = (TENSOR_PARALLEL, EXPERT_PARALLEL, DATA_PARALLEL, PIPELINE_PARALLEL)
 
 
+def _axes(names: Iterable[str]) -> tuple[str, ...]:
+    for axis in names:
+        if axis not in DEFAULT_PLACEMENT:
+            raise ConfigError(unknown_name("kind of parallelism", axis, DEFAULT_PLACEMENT))
+    return tuple(names)
+
+
+def _sizes(sizes: Mapping[str, int]) -> dict[str, int]:
+    return {a: whole_number(f"--parallel {a}", sizes[a], MAX_RANKS) for a in _axes(sizes)}
+
+
+def _pipeline(text: str) -> str:
+    name, _, count = str(text).partition(":")
+    if text in ("gpipe", "1f1b") or (
+        name == "interleaved" and count.isdecimal() and int(count) > 1
+    ):
+        return text
+    raise ConfigError(f"--pipeline takes gpipe, 1f1b or interleaved:V with V > 1, not {text!r}.")
+
+
 @dataclass(frozen=True, kw_only=True)
-class ParallelOptions:
+class ParallelOptions(Options):
     """None and empty mean that the user did not ask."""
 
-    sizes: Mapping[str, int] = field(default_factory=dict)
-    world_size: int | None = None
-    zero: int | None = None
-    shard_size: int | None = None
-    micro_batches: int | None = None
-    global_batch: int | None = None
-    pipeline: str | None = None
-    split: tuple[str, ...] = ()
-    placement: tuple[str, ...] = ()
-    scatter_gather: bool = False
+    parallel: Mapping[str, int] = option(
+        Pairs(
+            "Tensor, expert and pipeline parallelism.",
+            "tp=N,ep=N,pp=N",
+            example="tp=8,pp=4",
+            read_value=int,
+            check=_sizes,
+        )
+    )
+    world_size: int | None = option(
+        Count("Fix the number of ranks; a factory runs as each.", "N", most=MAX_RANKS)
+    )
+    zero: int | None = option(
+        Count("Shard optimizer, gradients, weights.", "0|1|2|3", most=3, off=(0,))
+    )
+    shard_size: int | None = option(
+        Count("Shard over N ranks only.", "N", most=MAX_RANKS, off=("off",), needs=("zero",))
+    )
+    micro_batches: int | None = option(Count("In one step.", "N", most=MAX_MICRO_BATCHES))
+    global_batch: int | None = option(
+        Count("Samples in one step; sets the micro-batches.", "N", most=2**40)
+    )
+    pipeline: str | None = option(
+        Option(
+            "gpipe, 1f1b (the default) or interleaved:V.",
+            "SCHEDULE",
+            check=_pipeline,
+            needs=("pp",),
+        )
+    )
+    split: tuple[str, ...] = option(
+        Names(
+            "Where later stages begin.",
+            "LAYER,...",
+            default=(),
+            needs=("pp",),
+            accepts=str | Sequence[str],
+        )
+    )
+    placement: tuple[str, ...] = option(
+        Names(
+            "The order of ranks, innermost first.",
+            "tp,ep,dp,pp",
+            default=(),
+            check=_axes,
+            accepts=str | Sequence[str],
+        )
+    )
+    scatter_gather: bool = option(
+        Flag("The tp ranks share each message between stages.", needs=("tp", "pp"))
+    )
 
     def __post_init__(self) -> None:
-        for axis in (*self.sizes, *self.placement):
-            if axis not in DEFAULT_PLACEMENT:
-                raise ConfigError(unknown_name("kind of parallelism", axis, DEFAULT_PLACEMENT))
-        sizes = {a: whole_number(f"--parallel {a}", n, MAX_RANKS) for a, n in self.sizes.items()}
-        object.__setattr__(self, "sizes", sizes)
-        limits = {
-            "world_size": MAX_RANKS,
-            "zero": 3,
-            "shard_size": MAX_RANKS,
-            "micro_batches": MAX_MICRO_BATCHES // self.parts_per_stage,
-            "global_batch": 2**40,
-        }
-        for name, most in limits.items():
-            count = optional_count("--" + name.replace("_", "-"), getattr(self, name), most)
-            object.__setattr__(self, name, count)
+        super().__post_init__()
+        most = MAX_MICRO_BATCHES // self.parts_per_stage
+        optional_count("--micro-batches", self.micro_batches, most)
         for is_wrong, message in self._conflicts():
             if is_wrong:
                 raise ConfigError(message)
@@ -60,9 +110,12 @@ class ParallelOptions:
                 f"passes, over the limit of {MAX_TASKS:,} tasks. Use fewer of either."
             )
 
+    def size_of(self, axis: str) -> int:
+        return self.parallel.get(axis, 1)
+
     @property
     def stages(self) -> int:
-        return self.sizes.get(PIPELINE_PARALLEL, 1)
+        return self.size_of(PIPELINE_PARALLEL)
 
     @property
     def schedule(self) -> str:
@@ -71,19 +124,12 @@ class ParallelOptions:
     @property
     def parts_per_stage(self) -> int:
         """Parts of the model on each stage."""
-        if self.pipeline in (None, "gpipe", "1f1b"):
-            return 1
-        count = str(self.pipeline).removeprefix("interleaved:")
-        if self.schedule != "interleaved" or not count.isdecimal() or int(count) < 2:
-            raise ConfigError(
-                f"--pipeline takes gpipe, 1f1b or interleaved:V with V > 1, not {self.pipeline!r}."
-            )
-        return int(count)
+        return int((self.pipeline or "").partition(":")[2] or 1)
 
     @property
     def senders(self) -> int:
         """The ranks that share each message between stages."""
-        return self.sizes.get(TENSOR_PARALLEL, 1) if self.scatter_gather else 1
+        return self.size_of(TENSOR_PARALLEL) if self.scatter_gather else 1
 
     @property
     def changes_graph(self) -> bool:
@@ -96,8 +142,7 @@ class ParallelOptions:
     def as_options(self) -> dict[str, str]:
         """For a trace's provenance."""
         values = vars(self) | {
-            "sizes": None,
-            "parallel": ",".join(f"{axis}={size}" for axis, size in sorted(self.sizes.items())),
+            "parallel": ",".join(f"{axis}={size}" for axis, size in sorted(self.parallel.items())),
             "pipeline": self.pipeline or (self.schedule if self.stages > 1 else None),
             "split": ",".join(self.split),
             "placement": ",".join(self.placement),

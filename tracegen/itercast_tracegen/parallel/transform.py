@@ -1,4 +1,4 @@
-"""Applies a parallel plan to the trace of one micro-batch."""
+"""Applies a parallel layout to the trace of one micro-batch."""
 
 from msgspec.structs import replace
 
@@ -20,56 +20,58 @@ from itercast_tracegen.parallel.tied_weights import reduce_tied
 from itercast_tracegen.parallel.zero import shard
 
 
-def parallelize(trace: Trace, plan: ParallelOptions) -> Trace:
+def parallelize(trace: Trace, asked: ParallelOptions) -> Trace:
     """Tensor and expert parallelism are in `trace` already: they are recorded, and not derived."""
-    if plan == ParallelOptions():
+    if asked == ParallelOptions():
         return trace
-    options = trace.provenance.options | plan.as_options()
+    options = trace.provenance.options | asked.as_options()
     trace = replace(trace, provenance=replace(trace.provenance, options=options))
     if any(axis.name not in DEFAULT_PLACEMENT for axis in trace.layout.axes):
-        if plan != ParallelOptions(world_size=plan.world_size):
+        if asked != ParallelOptions(world_size=asked.world_size):
             raise ConfigError(
                 "this model parallelizes itself, and is traced as it stands. Leave out every "
                 "option of the parallel layout but --world-size."
             )
         return trace
-    if plan.stages > 1 and len(trace.graphs) > 1:
+    if asked.stages > 1 and len(trace.graphs) > 1:
         raise ConfigError("the ranks of this model run different graphs, so it takes no pipeline.")
-    layout = arranged(trace.layout, plan)
-    if not plan.changes_graph:
+    layout = arranged(trace.layout, asked)
+    if not asked.changes_graph:
         return replace(trace, layout=layout)
 
     graphs: list[Graph] = []
     tie_groups: dict[Group, None] = {}
     for graph in trace.graphs:
-        division = _divide(graph, plan, trace.provenance)
-        for stage in range(plan.stages):
-            draft, tied = build_stage(division, stage, plan.senders)
-            if plan.accumulates:
+        division = _divide(graph, asked, trace.provenance)
+        for stage in range(asked.stages):
+            draft, tied = build_stage(division, stage, asked.senders)
+            if asked.accumulates:
                 accumulate_gradients(draft)
-            if plan.zero:
-                groups = shardings(trace.layout, plan)
-                shard(draft, plan.zero, groups, groups[DATA_PARALLEL])
+            if asked.zero:
+                groups = shardings(trace.layout, asked)
+                shard(draft, asked.zero, groups, groups[DATA_PARALLEL])
             tie_groups |= dict.fromkeys(reduce_tied(draft, tied))
             graphs.append(draft.finish())
     trace = replace(
         trace,
         graphs=tuple(graphs),
         layout=replace(layout, groups=(*layout.groups, *tie_groups)),
-        warnings=(*trace.warnings, *_warnings(graphs, plan)),
+        warnings=(*trace.warnings, *_warnings(graphs, asked)),
     )
-    if plan.global_batch is None:
-        return with_schedules(trace, plan.schedule, plan.parts_per_stage, plan.micro_batches or 1)
-    trace = replace(trace, batching=_batching(trace, plan, plan.global_batch))
+    if asked.global_batch is None:
+        return with_schedules(
+            trace, asked.schedule, asked.parts_per_stage, asked.micro_batches or 1
+        )
+    trace = replace(trace, batching=_batching(trace, asked, asked.global_batch))
     return scheduled_for(trace, layout.fixed_ranks)
 
 
-def _divide(graph: Graph, plan: ParallelOptions, provenance: Provenance) -> Division:
+def _divide(graph: Graph, asked: ParallelOptions, provenance: Provenance) -> Division:
     passes = Passes(graph)
-    parts = plan.stages * plan.parts_per_stage
+    parts = asked.stages * asked.parts_per_stage
     if parts == 1:
         return Division(passes, [], 1)
-    cuts = named_cuts(passes, plan.split) if plan.split else balanced_cuts(passes, parts)
+    cuts = named_cuts(passes, asked.split) if asked.split else balanced_cuts(passes, parts)
     # A layer table has one forward node for each row.
     unsized = unsized_rows(provenance, len(passes.forward))
     if layers := [passes.forward[cut - 1].layer for cut in cuts if cut - 1 in unsized]:
@@ -78,10 +80,10 @@ def _divide(graph: Graph, plan: ParallelOptions, provenance: Provenance) -> Divi
             "not say how large that is. Give it in a column activation_bytes, or write 0 there "
             "for messages that cost nothing."
         )
-    return Division(passes, cuts, plan.stages)
+    return Division(passes, cuts, asked.stages)
 
 
-def _batching(trace: Trace, plan: ParallelOptions, global_batch: int) -> Batching:
+def _batching(trace: Trace, asked: ParallelOptions, global_batch: int) -> Batching:
     samples = trace.provenance.samples
     if not samples:
         raise ConfigError(
@@ -92,21 +94,21 @@ def _batching(trace: Trace, plan: ParallelOptions, global_batch: int) -> Batchin
     if rest or not count:
         raise ConfigError(f"--global-batch {global_batch} is no multiple of the batch, {samples}.")
     replicas = trace.layout.replicas_at(trace.layout.fixed_ranks) or 1
-    if count * plan.parts_per_stage > MAX_MICRO_BATCHES * replicas:
+    if count * asked.parts_per_stage > MAX_MICRO_BATCHES * replicas:
         raise ConfigError(
             f"--global-batch {global_batch} could give one rank more than {MAX_MICRO_BATCHES:,} "
             "micro-batches. Raise --batch, or fix the number of ranks with --world-size."
         )
-    plan.check_steps(count // replicas)
+    asked.check_steps(count // replicas)
     return Batching(
-        micro_batches=count, pipeline=plan.schedule, parts_per_stage=plan.parts_per_stage
+        micro_batches=count, pipeline=asked.schedule, parts_per_stage=asked.parts_per_stage
     )
 
 
-def _warnings(graphs: list[Graph], plan: ParallelOptions) -> list[str]:
+def _warnings(graphs: list[Graph], asked: ParallelOptions) -> list[str]:
     nodes = [node for graph in graphs for node in graph.nodes]
     found = []
-    if plan.zero and any(
+    if asked.zero and any(
         isinstance(n, Collective) and n.gradient and n.gradient.sparse for n in nodes
     ):
         found.append(

@@ -1,0 +1,122 @@
+"""Replays one iteration under several policies."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from itercast.outputs import Outputs
+from itercast.results import Comparison, result_of
+from itercast.run_options import command_line
+from itercast.sources import SOURCE_OPTIONS, Model, TraceSource, input_files, trace_of
+from itercast_schemas.errors import ConfigError
+from itercast_schemas.options import Keywords, Names, Options, option, takes
+from itercast_simulator.fusion import COMPARED_FUSIONS, FUSION_POLICIES
+from itercast_simulator.policies.policy import (
+    RUNNABLE_LAUNCHES,
+    Policy,
+    PolicyOptions,
+    choose_policy,
+    default_fusion,
+)
+from itercast_simulator.policies.user_policies import load_entry_points
+from itercast_simulator.schedulers import COMPARED_SCHEDULERS, SCHEDULERS
+from itercast_simulator.simulate import Replay, ReplayOptions
+from itercast_simulator.system.model import System
+from itercast_simulator.system_files.loader import SystemOptions, SystemSource, system_of
+
+_NCCL = "nccl"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions(Options):
+    fusion: tuple[str, ...] | None = option(
+        Names("Or all. Default: five.", "P,...", accepts=str | Iterable[str])
+    )
+    scheduler: tuple[str, ...] | None = option(
+        Names("Or all. Default: baseline, nccl, Themis.", "P,...", accepts=str | Iterable[str])
+    )
+
+
+OPTIONS = (
+    PolicyOptions.without("plan", "recorded")
+    | CompareOptions.table()
+    | SystemOptions.table()
+    | ReplayOptions.table()
+    | Outputs.only("report")
+    | SOURCE_OPTIONS
+)
+
+
+@takes(OPTIONS)
+def compare(
+    trace: TraceSource | Model, system: SystemSource, *, example_inputs: Any = None, **keywords: Any
+) -> Comparison:
+    """`simulate` for every pair of the fusion policies and schedulers named. `all` names every one.
+
+    The defaults are single, wfbp, ddp, mg-wfbp and asc-wfbp; and baseline, themis, themis-fifo,
+    nccl and the system's own scheduler. With `runnable`, `all` is what the runtime can run.
+    """
+    if outputs := Outputs.of(keywords):
+        outputs.check([system, *input_files(trace, keywords)])
+    # The names may come from an iterator, which can be read only once.
+    keywords |= vars(CompareOptions.of(keywords))
+    changes, options = SystemOptions.of(keywords), ReplayOptions.of(keywords)
+    cluster = system_of(system, changes)
+    # What jobs on the system run today, and so what a speed-up is measured against.
+    today = cluster.scheduler if cluster.names_scheduler else _NCCL
+    policies = _policies(cluster, today, keywords)
+    loaded = trace_of(trace, keywords, example_inputs)
+    replay = Replay(loaded, cluster, options)
+    results, drawn = [], []
+    for replayed in map(replay.run, policies):
+        results.append(result_of(replayed.figures, changes))
+        if outputs.report:
+            from itercast.report.run_files import report_timeline
+
+            drawn.append((results[-1], report_timeline(replay.trace, replayed, len(policies))))
+    reference = max(
+        results,
+        key=lambda each: (
+            each.fusion == default_fusion(loaded),
+            each.scheduler == today,
+            each.scheduler == cluster.scheduler,
+        ),
+    )
+    if outputs.report:
+        from itercast.report.run_files import save_report
+
+        command = command_line("compare", trace, system, OPTIONS, keywords)
+        save_report(outputs.report, replay, cluster, drawn, reference, command)
+    return Comparison(results=results, reference=reference)
+
+
+def _policies(system: System, today: str, keywords: Keywords) -> list[Policy]:
+    usual = (*COMPARED_SCHEDULERS, _NCCL, today)
+    schedulers = _names("--scheduler", keywords["scheduler"], SCHEDULERS, usual)
+    fusions = _names(
+        "--fusion",
+        keywords["fusion"],
+        FUSION_POLICIES,
+        COMPARED_FUSIONS,
+        lambda name: (
+            not keywords.get("runnable") or FUSION_POLICIES[name].launch in RUNNABLE_LAUNCHES
+        ),
+    )
+    pairs = ({"fusion": one, "scheduler": other} for one in fusions for other in schedulers)
+    return [choose_policy(system, PolicyOptions.of({**keywords, **pair})) for pair in pairs]
+
+
+def _names(
+    flag: str,
+    given: Iterable[str] | None,
+    every: Iterable[str],
+    usual: Iterable[str],
+    is_in_all: Callable[[str], bool] = bool,
+) -> list[str]:
+    names = list(usual if given is None else given)
+    if not any(names):
+        raise ConfigError(f"{flag} names nothing. Choices: {', '.join(every)}.")
+    if "all" in names:
+        load_entry_points()
+        names = [*filter(is_in_all, every), *(name for name in names if name != "all")]
+    return list(dict.fromkeys(filter(None, names)))

@@ -1,0 +1,24 @@
+"""Makes a trace from a model."""
+
+from typing import Any
+
+from itercast.exporters import export_model
+from itercast.sources import MODEL_OPTIONS, Model
+from itercast.trace import Trace
+from itercast_schemas.options import takes
+from itercast_tracegen.options import Progress
+
+OPTIONS = MODEL_OPTIONS
+
+
+@takes(OPTIONS)
+def export(
+    model: Model, example_inputs: Any = None, *, progress: Progress | None = None, **keywords: Any
+) -> Trace:
+    """Trace one training iteration, without a GPU and without weights in memory.
+
+    `model` is a `torch.nn.Module` with its `example_inputs`, a factory function, or anything that
+    `itercast export` takes. The keywords are that command's options. `inputs` maps names to
+    shapes such as `(2, 128)` or `"2x128:int64"`. `progress` is told what is being done.
+    """
+    return Trace.of(export_model(model, example_inputs, keywords, progress))

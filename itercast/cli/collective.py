@@ -1,0 +1,24 @@
+"""The command `itercast collective`."""
+
+from typing import Annotated, Any
+
+from itercast.api.collective import COLLECTIVE_KINDS, OPTIONS, collective
+from itercast.cli.options import Json, SystemOption, argument, with_options
+from itercast.cli.output import show
+
+
+@with_options(OPTIONS)
+def command(
+    kind: Annotated[str, argument("KIND", ", ".join(COLLECTIVE_KINDS) + ".")],
+    size: Annotated[str, argument("SIZE", "The full buffer, as in 1GB.")],
+    system: SystemOption,
+    as_json: Json = False,
+    **keywords: Any,
+) -> None:
+    """Predict the time of one collective over all ranks.
+
+    \b
+    Example:
+      itercast collective all-reduce 1GB --system themis-2d-sw-sw --scheduler themis
+    """
+    show(collective(kind, size, system, **keywords), as_json)

@@ -1,0 +1,154 @@
+"""Makes a trace from each kind of model, and gives it its parallel layout."""
+
+import os
+import shlex
+import sys
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+from msgspec.structs import replace
+
+from itercast.formats import FORMATS, HUGGING_FACE_PREFIX, identify
+from itercast.requirements import require
+from itercast.sources import CacheOptions, Model
+from itercast.version import __version__
+from itercast_schemas.errors import ConfigError, ExportError
+from itercast_schemas.layout import EXPERT_PARALLEL, TENSOR_PARALLEL
+from itercast_schemas.options import Keywords
+from itercast_schemas.trace import Trace
+from itercast_tracegen.importers.layer_table import read_layer_table
+from itercast_tracegen.options import ExportOptions, Progress
+from itercast_tracegen.parallel.options import ParallelOptions
+from itercast_tracegen.parallel.transform import parallelize
+
+
+class ExportRequest(NamedTuple):
+    options: ExportOptions
+    layout: ParallelOptions
+    example_inputs: Any
+    cache: bool
+    progress: Progress | None
+
+    @property
+    def for_pytorch(self) -> dict[str, Any]:
+        return {"world_size": self.layout.world_size, "progress": self.progress}
+
+
+_Exporter: TypeAlias = Callable[[Any, ExportRequest], Trace]
+
+
+def export_model(
+    model: Model, example_inputs: Any, keywords: Keywords, progress: Progress | None = None
+) -> Trace:
+    layout, options = ParallelOptions.of(keywords), ExportOptions.of(keywords)
+    if layout.scatter_gather and options.sequence_parallel:
+        raise ConfigError(
+            "--sequence-parallel splits the messages already. Leave out --scatter-gather."
+        )
+    options = options.sharded(layout.size_of(TENSOR_PARALLEL), layout.size_of(EXPERT_PARALLEL))
+    cache = CacheOptions.of(keywords).cache
+    request = ExportRequest(options, layout, example_inputs, cache, progress)
+    export = _export_named if isinstance(model, str | os.PathLike) else _export_object
+    trace = parallelize(export(model, request), layout)
+    versions = trace.provenance.versions | {"itercast": __version__}
+    return replace(trace, provenance=replace(trace.provenance, versions=versions))
+
+
+def _export_named(model: Any, request: ExportRequest) -> Trace:
+    if request.example_inputs is not None:
+        raise ConfigError("example_inputs go with a module. For a name or file, use inputs=.")
+    found, text = identify(model, ExportError), os.fspath(model)
+    if found.export:
+        return found.export(text, request)
+    if found is FORMATS["etz"]:
+        raise ExportError(
+            f"{text}: a trace or a file of weights, not a model. A trace needs no export. "
+            "For a PyTorch model, name the function that builds it, as in model.py:build."
+        )
+    raise ExportError(
+        f"{text} is {found.noun}, which needs no export: every command takes it as TRACE. "
+        f"To store it, run: itercast convert {shlex.quote(text)} -o model.etz"
+    )
+
+
+def _within_autocast(export: _Exporter) -> _Exporter:
+    """A `torch.autocast` around the export counts, as it would around a training step."""
+
+    @wraps(export)
+    def within(model: Any, request: ExportRequest) -> Trace:
+        if not sys.modules.get("torch"):
+            return export(model, request)
+        from itercast_tracegen.pytorch.autocast import with_enclosing_autocast
+
+        options, warnings = with_enclosing_autocast(request.options)
+        trace = export(model, request._replace(options=options))
+        return replace(trace, warnings=(*trace.warnings, *warnings))
+
+    return within
+
+
+def export_layer_table(path: str, request: ExportRequest) -> Trace:
+    _refuse_shards(request.options, FORMATS["layers"].noun)
+    trace = read_layer_table(Path(path))
+    request.options.refuse_all_but(FORMATS["layers"].noun)
+    return trace
+
+
+def export_onnx(path: str, request: ExportRequest) -> Trace:
+    _refuse_shards(request.options, FORMATS["onnx"].noun)
+    from itercast_tracegen.onnx import trace_onnx
+
+    return trace_onnx(Path(path), request.options, progress=request.progress)
+
+
+def _refuse_shards(options: ExportOptions, noun: str) -> None:
+    if options.is_sharded:
+        raise ConfigError(
+            f"--parallel {TENSOR_PARALLEL if options.tp else EXPERT_PARALLEL} cannot be applied "
+            f"to {noun}: shards are recorded by running them, which takes a PyTorch "
+            "model. Pipelines and ZeRO work on any model."
+        )
+
+
+@_within_autocast
+def export_built_in(name: str, request: ExportRequest) -> Trace:
+    from itercast.built_ins import export_workload
+
+    return export_workload(name, request.options, request.layout, request.cache, request.progress)
+
+
+@_within_autocast
+def export_hugging_face(name: str, request: ExportRequest) -> Trace:
+    require("torch", extra="hf")
+    require("transformers", extra="hf")
+    from itercast_tracegen.pytorch import trace_hugging_face
+
+    model_id = name.removeprefix(HUGGING_FACE_PREFIX)
+    return trace_hugging_face(model_id, request.options, **request.for_pytorch)
+
+
+@_within_autocast
+def export_factory(name: str, request: ExportRequest) -> Trace:
+    require("torch", extra="torch")
+    from itercast_tracegen.pytorch import trace_factory
+
+    return trace_factory(name, request.options, name=Path(name).name, **request.for_pytorch)
+
+
+@_within_autocast
+def _export_object(model: Callable[..., Any], request: ExportRequest) -> Trace:
+    require("torch", extra="torch")
+    import torch
+
+    from itercast_tracegen.pytorch import trace_factory, trace_module
+
+    if isinstance(model, torch.nn.Module):
+        return trace_module(model, request.example_inputs, request.options, **request.for_pytorch)
+    if not callable(model):
+        raise ExportError(f"expected a module, a factory or a name, not a {type(model).__name__}.")
+    if request.example_inputs is not None:
+        raise ConfigError("a factory returns its own example inputs: (module, example_inputs).")
+    name = getattr(model, "__name__", "factory")
+    return trace_factory(model, request.options, name=name, **request.for_pytorch)

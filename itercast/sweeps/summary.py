@@ -1,0 +1,93 @@
+"""What a sweep returns."""
+
+import heapq
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from itercast.report.html.markup import element, joined
+from itercast.report.html.markup import table as html_table
+from itercast.report.plain import counted, paragraph, sections, table, warning_lines
+from itercast.report.sweeps import point_rows
+from itercast.sweeps.grid import Grid
+from itercast.sweeps.points import Row
+from itercast.sweeps.store import Store
+from itercast_schemas.units import format_seconds
+
+_BEST = 10
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Sweep:
+    """A row is a dict with the columns of the sweep's file."""
+
+    keys: list[str]
+    points: int
+    failed: int
+    resumed: int
+    """How many points an earlier run had finished."""
+    best: list[dict[str, Any]]
+    """Up to ten rows: those that fit in memory first, then by throughput, or else by time."""
+    warnings: list[str]
+    _read: Callable[[], Iterator[dict[str, Any]]] = field(compare=False)
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        """All of them. Where the sweep has a file, they are read from it."""
+        return list(self._read())
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {key: value for key, value in vars(self).items() if key != "_read"}
+
+    def __repr__(self) -> str:
+        rows = point_rows(self.keys, self.best)
+        sides = "<" * len(self.keys) + ">" * (len(rows[0]) - len(self.keys))
+        best = table(rows, sides) if self.best else ""
+        return sections(paragraph(headline(self)), best, warning_lines(self.warnings))
+
+    def _repr_html_(self) -> str:
+        best = html_table(point_rows(self.keys, self.best), len(self.keys))
+        return str(
+            joined([element("p", headline(self)), best, *(element("p", w) for w in self.warnings)])
+        )
+
+
+def headline(sweep: Sweep) -> str:
+    if not sweep.best:
+        return f"None of the {counted(sweep.points, 'point')} has a result."
+    row = sweep.best[0]
+    point = ", ".join(f"{key}={row[key]}" for key in sweep.keys)
+    return (
+        f"Best of {counted(sweep.points, 'point')}: {format_seconds(row['iteration_s'])} at {point}"
+    )
+
+
+def merit(row: Row) -> tuple[bool, bool, float, float]:
+    """Lowest is best."""
+    speed = (-(row["samples_per_s"] or 0), row["iteration_s"] or 0)
+    return bool(row["error"]), row["fits_in_memory"] is False, *speed
+
+
+def summarize(grid: Grid, store: Store, notes: list[str]) -> Sweep:
+    best = heapq.nsmallest(_BEST, (row for row in store.rows() if not row["error"]), key=merit)
+    failures = too_large = 0
+    first_error = None
+    for row in store.rows():
+        failures += bool(row["error"])
+        too_large += row["fits_in_memory"] is False
+        first_error = first_error or row["error"]
+    warnings = [f"{failures:,} of the points failed, the first with: {first_error}"] * bool(
+        failures
+    )
+    warnings += [f"{too_large:,} of the points do not fit in memory."] * bool(too_large)
+    warnings += [f"At the best point: {row['warnings']}" for row in best[:1] if row["warnings"]]
+    return Sweep(
+        keys=list(grid.values),
+        points=grid.size,
+        failed=failures,
+        resumed=store.resumed,
+        best=best,
+        warnings=[*notes, *warnings],
+        _read=store.rows,
+    )
