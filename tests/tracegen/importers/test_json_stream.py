@@ -48,11 +48,12 @@ def test_memory_holds_a_piece_and_not_the_file():
     ("content", "message"),
     [
         (b"[" * 10**5, "nested too deeply"),
+        (b'[{"ts": %b}]' % (b"9" * 5000), "digits"),
         (b'[{"ts": 1}, {"name": oops}]', "not valid JSON.*oops"),
         (b'[{"name": "%b"}]' % (b"x" * 2**21), "one event is larger"),
         (b"[%b{}]" % (b'{"name": "%b"},' % (b"x" * 2**16) * 2**7), "unpacks to more"),
     ],
-    ids=["deep", "damaged", "large event", "large file"],
+    ids=["deep", "long", "damaged", "large event", "large file"],
 )
 def test_what_cannot_be_read_is_named(monkeypatch, content, message):
     monkeypatch.setattr(limits, "MAX_RECORD_BYTES", 2**20)

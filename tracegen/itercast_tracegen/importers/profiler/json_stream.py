@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import sys
 from collections.abc import Iterator
 from decimal import Decimal
 from gzip import GzipFile
@@ -22,6 +23,9 @@ _CONTROLS_AS_BLANKS = bytes.maketrans(bytes(range(32)), b" " * 32)
 _BAD_OR_NO_VALUE = re.compile(rb'":(?<![\\ :,\[{]":) *+(?:-?inf|-?nan|N/A)?(?= *+[,}])')
 _PYTHON_CONSTANT = re.compile(rb"(?:NaN|-Infinity|Infinity)(?<!\wNaN)(?<!\wInfinity)(?= *+[,\]}])")
 _HALF_CHARACTER = re.compile(rb"\\ud(?<!\\ud[89ab]..\\ud)[c-f]..", re.IGNORECASE)
+# ijson's compiled parser crashes on a number that Python refuses, which takes this many digits.
+_TOO_MANY_DIGITS = b"0" * sys.int_info.str_digits_check_threshold
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _EXECUTION_TRACE = (
     "this is a PyTorch execution trace, not a profiler trace: it has no timings. Use the file "
     "that torch.profiler's export_chrome_trace() or tensorboard_trace_handler() writes."
@@ -47,8 +51,7 @@ class JsonStream:
                 yield item
         except ijson.JSONError as cause:
             raise TraceError(f"it is cut off, or is not valid JSON: {_reason(cause)}") from None
-        except (RecursionError, ValueError, ArithmeticError, SystemError):
-            # The last is how ijson passes on Python's refusal of thousands of digits.
+        except (RecursionError, ValueError, ArithmeticError):
             raise TraceError("a value is nested too deeply, or too long.") from None
 
     def _items(self) -> Iterator[tuple[str, Any]]:
@@ -90,6 +93,8 @@ class JsonStream:
             self._held += after
         if not piece:
             piece, self._held = self._held, b""
+        if _TOO_MANY_DIGITS in piece.translate(_DIGITS_AS_ZEROS):
+            raise TraceError(f"a number has {len(_TOO_MANY_DIGITS)} digits or more.")
         piece = _LAST_COMMA.sub(b"", piece).translate(_CONTROLS_AS_BLANKS)
         piece = _PYTHON_CONSTANT.sub(b"null", _BAD_OR_NO_VALUE.sub(b'": null', piece))
         return _HALF_CHARACTER.sub(rb"\\u003f", piece)
