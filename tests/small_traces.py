@@ -1,6 +1,6 @@
 """Small traces and systems, built by hand. Times are in ms and sizes in MB, so GB/s is MB/ms."""
 
-from itercast import load_system
+from itercast import Trace, load_system
 from itercast_schemas.layout import Axis, Group, Layout
 from itercast_schemas.nodes import (
     Collective,
@@ -13,7 +13,7 @@ from itercast_schemas.nodes import (
     Receive,
     Send,
 )
-from itercast_schemas.trace import Graph, Lane, Trace
+from itercast_schemas.trace import Graph, Lane
 from itercast_simulator.system_files.writer import system_document
 
 # The worked example of docs/reference/timing-model.md, with its layers in forward order.

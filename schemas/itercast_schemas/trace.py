@@ -1,17 +1,9 @@
 """The in-memory trace: what a model does in one iteration, on any cluster."""
 
-from __future__ import annotations
-
-import os
-from typing import TYPE_CHECKING
-
 from msgspec import Struct, field
 
 from itercast_schemas.layout import Layout
 from itercast_schemas.nodes import Node, Tensor
-
-if TYPE_CHECKING:
-    import networkx
 
 UNDISCLOSED_DEVICE = "an undisclosed device"
 
@@ -85,18 +77,6 @@ class Trace(Struct, frozen=True, kw_only=True):
     """What the exporter had to assume or leave out. Every result repeats them."""
     foreign: bytes = b""
     """An encoded manifest, with only the fields that this version does not know."""
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write an `.etz` file, whole or not at all. Equal traces give equal bytes."""
-        from itercast_schemas.etz import write_etz
-
-        write_etz(self, path)
-
-    def to_networkx(self, rank_class: int = 0) -> networkx.DiGraph[int]:
-        """The dependency graph of one rank class, keyed by node id, with scalar attributes."""
-        from itercast_schemas.diagnostics import to_networkx
-
-        return to_networkx(self, rank_class)
 
     def __repr__(self) -> str:
         nodes = sum(len(graph.nodes) for graph in self.graphs)
