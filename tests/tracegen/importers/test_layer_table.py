@@ -140,6 +140,12 @@ def lines(text, header=HEADER):
         ("a,2,3,0 b,1,5,0 #all,3,8,0", 4),
         ("a,2,3,4000 Total,2,3,4000", 3),
         ("a,2,3,4000 b,1,5,6000 TOTAL,4,9,11000", 4),
+        ("a,1,2,1000 b,1,2,2000 c,1,2,1000 Gesamt,3,6,0", 5),
+        ("a,1,2,1000 b,1,2,2000 Total,2,4,0", 4),
+        ("a,1,2,1000 b,1,2,2000 c,1,2,1000 model,3.2,6.3,4000", 5),
+        ("a,1.04,2.04,1048576 b,1.04,2.04,2097152 c,1.04,2.04,1048576 all,3.1,6.1,4200000", 5),
+        ("e,1,2,1000 b,3.2,6.3,5000 b.attn,1,2,2000 b.mlp,2,4,3000 h,1,2,1000", 3),
+        ("attn,5,5,9000 fc1,1,2,1000 fc2,1,2,1000 mlp,2,4,2000", 5),
     ],
 )
 def test_a_total_is_found_by_its_values(read, text, line):
@@ -151,6 +157,10 @@ def test_a_total_is_found_by_its_values(read, text, line):
     "text",
     [
         "a,2,3,4000 b,2,3,4000",
+        "embed,1,2,1000 attn,1,2,1000 mlp,2,4,2000",
+        "attn,1,2,4000 gate,1,2,1000 up,1,2,1000 head,2,4,2000",
+        "conv1,1,2,1000 conv2,2,4,2000 fc,3,6,3000 out,4,8,4000",
+        "b,0.1,0.1,100 b.attn,1,2,2000 b.mlp,2,4,3000",
         "fc8,2,3,4000 fc9,1,5,6000 fc10,3,8,10000 head,1,1,500",
         "a,2,3,4000 sum,0.1,0.1,0 total_norm,2,3,4000 b,1,1,500",
         "a,1,1,4000 b,1,1,4000 c,1,1,8000",
@@ -238,6 +248,9 @@ def with_column(title, cell):
         ("forward_std_ms", 0.1, 10),
         ("#reduce_ms", 7, 10),
         ("count", 1, 10),
+        ("allreduce_ms", 7, 10),
+        ("param_count", 7, 10),
+        ("total_time", 5, 10),
     ],
 )
 def test_other_columns_count_where_they_hold_work(read, title, cell, step_ms):
@@ -245,7 +258,13 @@ def test_other_columns_count_where_they_hold_work(read, title, cell, step_ms):
     assert result.iteration_s * 1e3 == pytest.approx(step_ms)
 
 
-@pytest.mark.parametrize("title", ["recompute_ms", "optimizer", "optim_sec", "repeats"])
+@pytest.mark.parametrize(
+    "title",
+    [
+        *("recompute_ms", "optimizer", "optim_sec", "repeats", "num_repeats", "layers"),
+        *("backward_weight_ms", "forward_recompute_ms", "recompute_time"),
+    ],
+)
 def test_a_column_that_may_hold_work_is_not_ignored(read, title):
     with pytest.raises(itercast.ExportError, match=f"may be a note, or .* call it '#{title}'"):
         read(with_column(title, 7))
@@ -257,3 +276,25 @@ def test_too_many_rows_are_refused_before_any_is_parsed(read, monkeypatch):
     monkeypatch.setattr("itercast_tracegen.importers.layer_table.rows.read_sheet", None)
     with pytest.raises(itercast.ExportError, match="can have 2 rows"):
         read(TABLE + "tail,1,1,1")
+
+
+def test_a_last_row_of_means_is_refused(read):
+    with pytest.raises(itercast.ExportError, match=r"line 5 .* is the mean"):
+        read(lines("a,1,2,1000 b,2,5,2000 c,6,11,6000 Mittel,3,6,3000"))
+
+
+def test_a_row_that_may_be_commented_out_is_refused_unless_it_is_a_total(read):
+    assert rows(read(TABLE + "# total,3.25,4.5,1002500")) == ROWS
+    with pytest.raises(itercast.ExportError, match="line 4 can be a comment, or a layer"):
+        read(TABLE + "# old_head,1,2,1000")
+
+
+def test_thousands_of_kilobytes_are_refused(read):
+    header = "name,forward_ms,backward_ms,gradient_kb,activation_kb"
+    with pytest.raises(itercast.ExportError, match="1,536 can be two cells"):
+        read(lines("a,1,2,1,536 b,1,2,2,560", header))
+
+
+def test_a_missing_note_is_no_sign_of_a_split_number(read):
+    table = lines("a,10,20,100,big b,12,25,150", "name,forward_ms,backward_ms,gradient_mb,#notes")
+    assert rows(read(table)) == [("a", 10, 20, 100e6), ("b", 12, 25, 150e6)]

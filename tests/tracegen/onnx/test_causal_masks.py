@@ -155,6 +155,20 @@ def capped(h, padding):
     return scores.softmax(-1).flatten(0, 1) @ flat
 
 
+def test_a_mask_that_is_subtracted_is_no_weight(tmp_path):
+    """OpenAI's first GPT spells it so, and the exporter stores the product with 10,000."""
+    past = torch.ones(5, 5).tril()
+
+    def subtracted(h, padding):
+        return ((h @ h.transpose(-1, -2)) * past - 1e4 * (1 - past)).softmax(-1) @ h
+
+    inputs = (torch.randn(3, 5, 16), torch.ones(3, 5))
+    trace = export(to_onnx(Decoder(subtracted), inputs, tmp_path, dynamo=False), attention="fused")
+    weights_bytes = sum(parameter.nbytes for parameter in Decoder(subtracted).parameters())
+    assert sum(gradients(trace).values()) == weights_bytes
+    assert causal_flags(trace) == [True]
+
+
 @pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("attend", [flagged, assigned, capped])
 def test_torchs_masks_cost_what_its_causal_kernel_does(tmp_path, attend, dynamo):

@@ -14,6 +14,7 @@ from itercast_schemas.trace import Trace
 from itercast_tracegen.options import ExportOptions, Progress
 from itercast_tracegen.pytorch.capture import Capture, StepTracer
 from itercast_tracegen.pytorch.distributed.world_queries import world_queries
+from itercast_tracegen.pytorch.fake_cuda import trace_as_on_gpu
 from itercast_tracegen.pytorch.model.borrowed_module import without_wrappers
 from itercast_tracegen.pytorch.model.factory import build
 from itercast_tracegen.pytorch.model.import_path import LoadedFunction, imports_of, load_factory
@@ -51,10 +52,9 @@ def trace_module(
     def record(rank: Rank | None = None, *, asked: ExportOptions = options) -> Capture:
         return StepTracer(lambda _: (module, example_inputs), asked, name, progress, rank).run()
 
-    with isolated():
-        # A module that lives in a process group keeps it, and no fake one can stand beside that.
-        ranks = None if dist.is_initialized() else world_size
-        return _trace_users_model(record, options, ranks, progress)
+    # A module that lives in a process group keeps it, and no fake one can stand beside that.
+    ranks = None if dist.is_initialized() else world_size
+    return trace_as_on_gpu(partial(_trace_users_model, record, options, ranks, progress), options)
 
 
 def trace_factory(
@@ -78,8 +78,8 @@ def trace_factory(
         with imports_of(loaded):
             return StepTracer(partial(build, loaded), asked, name, progress, rank).run()
 
-    with isolated():
-        return _trace_users_model(record, options, world_size, progress)
+    trace = partial(_trace_users_model, record, options, world_size, progress)
+    return trace_as_on_gpu(trace, options)
 
 
 def trace_shards(

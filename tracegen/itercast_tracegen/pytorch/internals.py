@@ -24,6 +24,9 @@ VALUES_NEEDED = (
 CAST_HELPERS = [(module, "_cast") for module in (autocast_mode, custom_ops, torch.library)]
 """With these, `custom_fwd` and `register_autocast` cast the tensors of one type of device."""
 
+PARSE_MODULE_TO = torch._C._nn._parse_to
+"""With it, `Module.to` reads its arguments."""
+
 _CPU = torch.device("cpu")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # By name, so that a plain export need not import torch.distributed.tensor.

@@ -4,7 +4,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -66,8 +66,6 @@ def _location(frames: Iterable[traceback.FrameSummary]) -> str:
 def _summary(error: BaseException) -> str:
     lines = [line for line in str(error).splitlines() if line.strip()][:_MOST_MESSAGE_LINES]
     message = "\n  ".join(lines)[:_MOST_MESSAGE_CHARACTERS]
-    if "not compiled with CUDA" in message or "no NVIDIA driver" in message:
-        message += ". Leave the model and its tensors on the CPU: tracing needs no GPU."
     if "env:// rendezvous" in message or "process group has not been initialized" in message:
         message += ". A factory that parallelizes its model needs --world-size N."
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
@@ -75,13 +73,22 @@ def _summary(error: BaseException) -> str:
 
 def _users_frame(frames: Iterable[traceback.FrameSummary]) -> traceback.FrameSummary | None:
     """The innermost frame of the user's own files, else that of an installed model library."""
-    own, installed = None, None
-    for frame in frames:
-        path = Path(frame.filename)
-        if frame.filename.startswith("<frozen") or any(map(path.is_relative_to, _FRAMEWORK)):
-            continue
-        if any(folder in path.parts for folder in _INSTALLED):
-            installed = frame
-        elif not path.is_relative_to(sysconfig.get_path("stdlib")):
-            own = frame
-    return own or installed
+    outside = [frame for frame in frames if not _is_framework(frame.filename)]
+    own = [frame for frame in outside if is_users_file(frame.filename)]
+    return next(
+        reversed(own or [frame for frame in outside if _is_installed(frame.filename)]), None
+    )
+
+
+@cache
+def is_users_file(filename: str) -> bool:
+    is_standard = Path(filename).is_relative_to(sysconfig.get_path("stdlib"))
+    return not (is_standard or _is_framework(filename) or _is_installed(filename))
+
+
+def _is_framework(filename: str) -> bool:
+    return filename.startswith("<frozen") or any(map(Path(filename).is_relative_to, _FRAMEWORK))
+
+
+def _is_installed(filename: str) -> bool:
+    return any(folder in Path(filename).parts for folder in _INSTALLED)

@@ -103,3 +103,16 @@ FOLDED = {"dynamo": False}
 def test_torchs_files_have_the_gradients_of_their_models(tmp_path, model, x, arguments):
     trace = export(to_onnx(model, (x,), tmp_path, **arguments))
     assert sorted(gradients(trace).values()) == sorted(4 * p.numel() for p in model.parameters())
+
+
+def test_a_scaled_copy_of_the_table_is_tied(tmp_path):
+    class Scaled(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Embedding(100, 8)
+
+        def forward(self, tokens):
+            return self.table(tokens) @ (self.table.weight * 0.125).T
+
+    path = to_onnx(Scaled(), (torch.zeros(2, 4, dtype=torch.int64),), tmp_path, dynamo=False)
+    assert gradients(export(path)) == {"table.weight": 100 * 8 * 4}

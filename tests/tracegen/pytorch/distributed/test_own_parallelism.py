@@ -1,5 +1,6 @@
 """Factories that parallelize their own model."""
 
+import math
 import os
 import sys
 
@@ -16,11 +17,14 @@ from torch.distributed.tensor.parallel import parallelize_module
 import itercast
 from itercast_schemas.checks import check_trace
 from itercast_schemas.nodes import Collective, Peer, Receive, Send
+from small_traces import dimension, system
 from tracegen.pytorch.distributed import models
 from tracegen.pytorch.distributed.models import collectives, gradient_axes, waits_for
 from tracegen.pytorch.helpers import Model, kernels
 
 X_BYTES = 4 * 8 * 4
+# An all-reduce of both layers' gradients among four ranks sends 2 x 3/4 of them.
+REDUCTION_BYTES = 2 * 3 / 4 * 2 * (8 * 8 + 8) * 4
 
 
 def export(factory, ranks, **options):
@@ -31,6 +35,17 @@ def export(factory, ranks, **options):
 
 def replay(trace):
     return itercast.simulate(trace, system="dgx-h100", ranks=trace.layout.ranks)
+
+
+def takes_sending(trace, sent_bytes, *inner_sizes):
+    """Whether an iteration lasts as long as these bytes take, at one a second on the outer ports.
+
+    Compute, and the fast inner dimensions, add less than a hundredth of a second.
+    """
+    outer = dimension(trace.layout.ranks // math.prod(inner_sizes), bandwidth="1 B/s")
+    cluster = system(*map(dimension, inner_sizes), outer, accelerator="h100-sxm")
+    result = itercast.simulate(trace, cluster, scheduler="baseline")
+    return result.iteration_s == pytest.approx(sent_bytes, abs=0.01)
 
 
 def raw(run, groups=lambda: None, **more):
@@ -103,7 +118,9 @@ def test_a_mesh_of_a_thousand_ranks_folds_by_its_axes():
         ("all-reduce", "mesh-copies"): 4 * block // 8,
     }
     assert "of the 1,024 ranks were recorded" in trace.warnings[0]
-    assert replay(trace).iteration_s > 0
+    # The copies sum their shards of the block, and of the table's 100 rows, which pad to 8 x 13.
+    shard_bytes = 4 * (block // 8 + 13 * models.HIDDEN)
+    assert takes_sending(trace, 2 * 63 / 64 * shard_bytes, 2, 8)
 
 
 @pytest.mark.parametrize("style", ["blocking", "wait", "functional"])
@@ -150,7 +167,8 @@ def test_every_kind_has_the_size_of_its_full_buffer():
     assert trace.layout.graph_of == (0, 1, 1, 1)
     for graph in (0, 1):
         assert [(n.kind, n.size_bytes) for n in collectives(trace, graph=graph)] == expected
-    assert replay(trace).iteration_s > 0
+    # A rank sends 3/4 of each whole buffer, and all of a broadcast or a reduce.
+    assert takes_sending(trace, 5 * 3 * X_BYTES + 2 * X_BYTES + REDUCTION_BYTES)
 
 
 def test_a_ring_of_messages_is_one_class():
@@ -170,7 +188,7 @@ def test_a_ring_of_messages_is_one_class():
     assert (send.peer, receive.peer) == (Peer("world", 1), Peer("world", 3))
     assert (send.size_bytes, send.tag, receive.tag) == (X_BYTES, 7, 7)
     assert waits_for(graph, kernels(trace, "add")[0], receive)
-    assert replay(trace).iteration_s > 0
+    assert takes_sending(trace, X_BYTES)
 
 
 def test_stages_of_a_large_world_are_told_apart():
@@ -189,7 +207,8 @@ def test_stages_of_a_large_world_are_told_apart():
     trace = export(raw(run, lambda: dist.new_subgroups(32)[0], local_parameters="*"), 128)
     assert [axis.size for axis in trace.layout.axes] == [32, 4]
     assert trace.layout.graph_of == (0, 1, 1, 2)
-    assert replay(trace).iteration_s > 0
+    # Four all-reduces and three messages follow one another.
+    assert takes_sending(trace, 4 * 2 * 31 / 32 * X_BYTES + 3 * X_BYTES)
 
 
 @pytest.mark.filterwarnings("ignore:.*NCCL support")
@@ -210,7 +229,8 @@ def test_groups_that_form_no_grid_list_their_members():
     ]
     wide, narrow = ((0, 1, 3),), ((1, 2),)
     assert joined == [[wide], [wide, narrow], [narrow], [wide]]
-    assert replay(trace).iteration_s > 0
+    # Rank 1 joins the all-reduce of three ranks, then that of two, and then that of the gradients.
+    assert takes_sending(trace, 2 * 2 / 3 * X_BYTES + 2 * 1 / 2 * X_BYTES + REDUCTION_BYTES)
 
 
 @pytest.mark.parametrize("rank_of", [dist.get_rank, lambda: int(os.environ["RANK"])])

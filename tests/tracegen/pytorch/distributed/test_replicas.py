@@ -242,3 +242,14 @@ def test_totals_that_change_with_the_ranks_say_for_how_many_they_hold():
     assert fixed.totals_at_ranks is None
     assert shared.matmul_flops_forward == 3 * fixed.matmul_flops_forward
     assert itercast.inspect(itercast.export(models.plain)).totals_at_ranks is None
+
+
+def test_one_wrapper_settles_only_a_clear_sign_of_shards():
+    def partly_wrapped(run):
+        model, x = raw(run)()
+        model.a = nn.parallel.DistributedDataParallel(model.a)
+        return model, x
+
+    assert sent_bytes(export(lambda: partly_wrapped(routes_to_an_expert), RANKS)) == LAYER_BYTES
+    with pytest.raises(itercast.ExportError, match="local_parameters"):
+        export(lambda: partly_wrapped(gathers_for_a_layer), RANKS)

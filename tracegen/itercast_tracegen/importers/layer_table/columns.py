@@ -27,7 +27,14 @@ _SYNONYMS = {
     **dict.fromkeys(("activations", "output"), "activation"),
 }
 _FILLERS = ("time", "step", "size")
-_COUNTS = ("count", "repeat", "repeats", "copies")
+_COUNTS = {"count", "repeat", "repeats", "repetitions", "copies", "calls", "layers", "blocks"}
+_BESIDE_A_COUNT = {"n", "num", "number", "of", "layer", "block", "call"}
+_TIMES = ("time", "duration", "latency")
+_STATISTIC = re.compile(
+    r"std|stdev|stddev|sd|dev|var|err|error|min|max|mean|avg|average|median|p\d+|cpu|gpu|cuda|host"
+)
+# The simulator works out the time of communication, and a start or an end takes none.
+_NO_WORK = {"allreduce", "comm", "communication", "nccl", "start", "end"}
 
 
 class Column(NamedTuple):
@@ -122,15 +129,18 @@ def _possible_work(
     numbers = {value for row in rows for value in readings(row.cell(place)).values()}
     if not words or not any(numbers):
         return None
-    if len(words) == 1 and words[0] in _COUNTS and numbers != {1}:
+    if _COUNTS & set(words) and set(words) <= _COUNTS | _BESIDE_A_COUNT and numbers != {1}:
         return "say how often each layer runs, which takes a row for each time"
     is_update = _SYNONYMS.get(words[0], words[0]) == "update" and "update" not in columns
     if is_update and words[-1] not in (*_SIZE_UNITS, "flops"):
         return "the optimizer's time, which goes under update_ms or another unit of time"
-    # A title such as forward_std_ms describes a column that is there already.
-    if words[-1] not in _TIME_UNITS or words[-2:-1] == ["per"] or columns.keys() & words:
+    if words[-1] not in (*_TIME_UNITS, *_TIMES) or words[-2:-1] == ["per"] or _NO_WORK & set(words):
         return None
-    column = Column(place, "", _TIME_UNITS[words[-1]])
+    # A title such as forward_std_ms describes a column that is there already.
+    others = set(words[:-1]).difference(columns, _TIMES)
+    if columns.keys() & words and all(map(_STATISTIC.fullmatch, others)):
+        return None
+    column = Column(place, "", _TIME_UNITS.get(words[-1], columns["forward"].factor))
     times = [columns[key] for key in ("forward", "backward", "update") if key in columns]
     if any(all(_is_sum(row, column, parts) for row in rows) for parts in (times, times[:2])):
         return None

@@ -90,9 +90,15 @@ def _split_numbers(rows: list[Row], columns: dict[str, Column]) -> Iterator[tupl
     shortest = min(len(row.cells) for row in rows)
     places = [column.place for key, column in columns.items() if key != "name"]
     if not any(_UNGROUPED.match(row.cell(place)) for row in rows for place in places):
-        yield from ((row, place) for row, place in joints if len(row.cells) > shortest)
-        in_bytes = {column.place for column in columns.values() if column.counts_bytes}
-        sizes = [(row, place) for row, place in joints if place in in_bytes]
+        fewest = min(map(_length_without_notes, rows))
+        yield from (
+            (row, place)
+            for row, place in joints
+            if len(row.cells) > shortest and _length_without_notes(row) > fewest
+        )
+        sized = (columns[key] for key in ("gradient", "activation") if key in columns)
+        in_small_units = {column.place for column in sized if column.factor <= 1024}
+        sizes = [(row, place) for row, place in joints if place in in_small_units]
         last = max((place for _, place in sizes), default=0) + 1
         if {row.line for row, _ in sizes} >= {row.line for row in rows if row.cell(last)}:
             yield from sizes
@@ -103,6 +109,11 @@ def _split_numbers(rows: list[Row], columns: dict[str, Column]) -> Iterator[tupl
             is_time = all(map(_HEAD.fullmatch, (row.cell(place - 1), row.cell(place))))
             if is_time and row.cell(place) != "0" and _UNGROUPED.match(row.cells[-1]):
                 yield row, place - 1
+
+
+def _length_without_notes(row: Row) -> int:
+    ends = (end for end, cell in enumerate(row.cells, start=1) if not cell or readings(cell))
+    return max(ends, default=0)
 
 
 def _is_whole(value: Decimal) -> bool:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from decimal import Decimal
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from itercast_schemas.errors import ExportError
@@ -18,14 +18,22 @@ from itercast_tracegen.importers.layer_table.columns import (
     read_columns,
 )
 from itercast_tracegen.importers.layer_table.numbers import check_commas, decimal_mark, number
-from itercast_tracegen.importers.layer_table.totals import find_totals
+from itercast_tracegen.importers.layer_table.totals import (
+    Total,
+    ends_in_mean,
+    find_parents,
+    find_totals,
+)
 from itercast_tracegen.importers.spreadsheet import TOTALS, Row, from_cell, read_sheet, readings
 
 # A row becomes a forward pass, a backward pass, a reduction and an update.
 _MOST_ROWS = MAX_NODES // 4
 _LINE_WITH_A_DIGIT = re.compile(r"\d.*")
+_SINGLE_LAYER = re.compile(r"(?i)(conv|fc|linear|dense|proj|(lm_)?head)_?\d*")
+_FEED_FORWARD = re.compile(r"(?i)(mlp|ffn)_?\d*")
+_ATTENTION = re.compile(r"(?i)attn|attention")
 _OR_A_LAYER = (
-    "A total would count those layers twice, so delete it. "
+    "It would count those layers twice, so delete it. "
     "If it is a layer, put an apostrophe before its name."
 )
 
@@ -70,6 +78,12 @@ def read_layer_rows(text: str) -> tuple[list[LayerRow], list[str]]:
         for row in sheet.titles
         if sum(bool(readings(cell)) for cell in row.cells) > 2
     ]
+    for row in rows:
+        if re.match(r"# +[^\d ]", row.cells[0]):
+            raise ExportError(
+                f"line {row.line} can be a comment, or a layer whose name starts with #. "
+                "If it is a comment, delete it. If it is a layer, remove the #."
+            )
     if marked := [row.line for row in rows if re.match(r"#(?! ?\d)", row.cells[0])]:
         warnings.append(
             f"Line {marked[0]} starts with # and has a layer's numbers, so it counts as a layer. "
@@ -81,6 +95,8 @@ def read_layer_rows(text: str) -> tuple[list[LayerRow], list[str]]:
 
 def _is_layer(row: Row, header: Row, columns: dict[str, Column]) -> bool:
     if row.cells[0].startswith("#"):
+        if re.fullmatch(rf"# +{TOTALS}", row.cells[0]):
+            return False
         # With one number amiss it is a faulty layer, which must not vanish as a comment.
         return sum(bool(readings(row.cell(columns[key].place))) for key in REQUIRED) > 1
     return row.cells != header.cells
@@ -113,28 +129,50 @@ def _values(row: Row, columns: dict[str, Column], mark: str | None) -> dict[str,
 
 
 def _check_totals(rows: list[Row], names: list[str], values: list[dict[str, Decimal]]) -> None:
-    for place, parts in find_totals([[each.get(k, Decimal(0)) for k in UNITS] for each in values]):
-        # Among l3, l4 and l5, a sum is chance, unless it sums up the whole table.
-        stems = {re.sub(r"\d+", "0", names[row]) for row in (place, *parts)}
-        is_chance = len(stems) == 1 and len(parts) < len(rows) - 1
-        if not is_chance and not _is_declared_a_layer(names[place]):
+    numbers = [[each.get(key, Decimal(0)) for key in UNITS] for each in values]
+    sums = (total for total in find_totals(numbers) if not _is_chance(total, names, numbers))
+    for place, parts in chain(sums, find_parents(names, numbers)):
+        if not _is_declared_a_layer(names[place]):
             lines = f"lines {rows[parts[0]].line} to {rows[parts[-1]].line}"
             raise ExportError(
-                f"line {rows[place].line} ({names[place]}) looks like a total: its numbers are the "
-                f"sums of {'all other rows' if place in parts else lines}. {_OR_A_LAYER}"
+                f"line {rows[place].line} ({names[place]}) looks like a total: its numbers sum "
+                f"up {'all other rows' if place in parts else lines}. {_OR_A_LAYER}"
             )
+    if ends_in_mean(numbers) and not _is_declared_a_layer(names[-1]):
+        raise ExportError(
+            f"line {rows[-1].line} ({names[-1]}) is the mean of the other rows. {_OR_A_LAYER}"
+        )
     # The values cannot show a total of one layer, or one that is out of date.
     place = max(reversed(range(len(rows))), key=lambda n: values[n]["forward"])
     others = values[:place] + values[place + 1 :]
     if others and re.fullmatch(TOTALS, names[place]):
         total = values[place]
-        if others == [total] or all(
-            total[key] > max(each[key] for each in others) for key in REQUIRED
-        ):
+        stated = [key for key in REQUIRED if total[key] or key != "gradient"]
+        if others == [total] or all(total[k] > max(each[k] for each in others) for k in stated):
             raise ExportError(
                 f"line {rows[place].line} ({names[place]}) looks like a total, by its name and "
                 f"its size. {_OR_A_LAYER}"
             )
+
+
+def _is_chance(total: Total, names: list[str], numbers: list[list[Decimal]]) -> bool:
+    place, parts = total
+    # Among l3, l4 and l5, a sum is chance, unless it sums up the whole table.
+    stems = {re.sub(r"\d+", "0", names[row]) for row in (place, *parts)}
+    if len(stems) == 1 and len(parts) < len(names) - 1:
+        return True
+    # Rows that are multiples of each other add up easily. Then the name must rule out a total.
+    own = numbers[place]
+    are_multiples = all(
+        numbers[part][key] * own[0] == numbers[part][0] * own[key]
+        for part in parts
+        for key in (1, 2)
+    )
+    holds_attention = any(_ATTENTION.search(names[part]) for part in parts)
+    is_layer = _SINGLE_LAYER.fullmatch(names[place]) or (
+        holds_attention and _FEED_FORWARD.fullmatch(names[place])
+    )
+    return len(parts) == 2 and are_multiples and bool(is_layer)
 
 
 def _is_declared_a_layer(name: str) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from itertools import accumulate
@@ -10,6 +10,9 @@ from typing import NamedTuple
 
 # Rounding explains no more than this share of a total. Else 1 would pass for the sum of 1 and 1.
 _MOST_ROUNDING = 0.1
+# A whole that was timed on its own is this near to the sum of its parts' times.
+_TIME_TOLERANCE = 0.1
+_SIZE_TOLERANCE = 0.01
 
 
 class Total(NamedTuple):
@@ -37,6 +40,9 @@ def find_totals(rows: Sequence[Sequence[Decimal]]) -> Iterator[Total]:
     places = range(len(rows))
     if len(rows) > 3:
         yield from (Total(place, places) for place in places if _sums_all_others(columns, place))
+        yield from (
+            Total(place, places) for place in (0, places[-1]) if _roughly_sums_up(columns, place)
+        )
     runs = (Total(place, _run(columns, place, side)) for place in places for side in (-1, 1))
     totals = [total for total in runs if total.parts]
     # Among many rows, some add up by chance. Then there are others like them that add nothing up.
@@ -66,6 +72,43 @@ def _sums_all_others(columns: list[_Column], place: int) -> bool:
         and abs(column.sums[-1] - 2 * value) <= column.slack(place, len(column.values))
         for column in columns[:3]
     ) and _exceeds_each(columns, place, [n for n in range(len(columns[0].values)) if n != place])
+
+
+def _roughly_sums_up(columns: list[_Column], place: int) -> bool:
+    """Its bytes are the others' and its times nearly so, or it sums up only their times."""
+    *times, size = columns[:3]
+
+    def gap(column: _Column) -> float:
+        return abs(column.sums[-1] - 2 * column.values[place])
+
+    others = [n for n in range(len(size.values)) if n != place]
+    if not all(time.values[place] for time in times) or not _exceeds_each(columns, place, others):
+        return False
+    if not size.values[place]:
+        return all(gap(time) <= time.slack(place, len(others)) for time in times)
+    are_near = all(gap(time) <= _TIME_TOLERANCE * time.values[place] for time in times)
+    return are_near and gap(size) <= _SIZE_TOLERANCE * size.values[place]
+
+
+def ends_in_mean(rows: Sequence[Sequence[Decimal]]) -> bool:
+    """Whether the last row is the mean of three or more others, none of which is like it."""
+    if len(rows) < 4 or _fingerprint(rows[-1]) in map(_fingerprint, rows[:-1]):
+        return False
+    columns = [_Column(cells) for cells in zip(*rows, strict=True)][:3]
+    means = ((column, column.sums[-2] / (len(rows) - 1)) for column in columns)
+    return all(mean > 0 and abs(mean - c.values[-1]) <= c.slack(-1, 0) for c, mean in means)
+
+
+def find_parents(names: Sequence[str], rows: Sequence[Sequence[Decimal]]) -> Iterator[Total]:
+    """A row `a` that takes as long as the rows `a.b` and `a.c`, as hooks on modules measure it."""
+    children: dict[str, list[int]] = defaultdict(list)
+    for place, name in enumerate(names):
+        children[name.rpartition(".")[0]].append(place)
+    for place, name in enumerate(names):
+        parts = children.get(name, [])
+        parts_time = sum(float(rows[part][0] + rows[part][1]) for part in parts)
+        if len(parts) > 1 and rows[place][0] + rows[place][1] >= (1 - _TIME_TOLERANCE) * parts_time:
+            yield Total(place, range(parts[0], parts[-1] + 1))
 
 
 def _run(columns: list[_Column], place: int, side: int) -> range:

@@ -25,8 +25,8 @@ from itercast_tracegen.onnx.weights.ties import TiedWeights
 _SIGNATURE_KEY = "pkg.torch.export.ExportedProgram.graph_signature"
 _SIGNATURE_LINE = re.compile(r"^\S+: (\w+) target='([^']*)'", re.MULTILINE)
 _BUFFER_NAME = re.compile(r"running_(mean|var)|inv_freq|masked_bias")
-# Attention masks hold this or less where they hide a position. No weight comes near it.
-_MASKED = -1e4
+# Attention masks add or subtract this or more where they hide a position. No weight comes near it.
+_MASKED = 1e4
 _REARRANGING = RESHAPES | {"Transpose", "Cast", "Expand", "Slice", "Split", "Concat", FAKE_QUANTIZE}
 
 
@@ -249,4 +249,4 @@ class _ParameterClassifier:
         if content is None:
             return False
         is_zeros_and_ones = not value.is_vector and np.array_equal(np.unique(content), (0, 1))
-        return bool(is_zeros_and_ones or content.min() <= _MASKED)
+        return bool(is_zeros_and_ones or np.abs(content).max() >= _MASKED)

@@ -12,6 +12,8 @@ from itercast_tracegen.onnx.model_file import read_ends, read_tensor
 from itercast_tracegen.onnx.program import Value
 from itercast_tracegen.onnx.weights.slots import Use
 
+_COMPARED_ROWS = 256
+
 
 class TiedWeights:
     """Equal matrices in different roles are tied. In one role, their layers may be clones."""
@@ -38,7 +40,15 @@ class TiedWeights:
             # torch stores a tied parameter under one name, so a second name is a second parameter.
             while len(candidates) > 1 and (not from_torch or is_anonymous(candidates[-1])):
                 candidates = self._tie_to_first(candidates, from_torch)
-        self.warnings += self._unverified_ties(unreadable)
+        for head, table in self._heads_and_tables():
+            if table in unreadable:
+                self.warnings.append(
+                    f"{head.trace_name} may be a copy of {table.trace_name}, and then "
+                    f"{head.elements:,} parameters are counted twice. Put the model's external "
+                    "data beside it, so that they can be compared."
+                )
+            elif self.originals.keys().isdisjoint((head, table)) and self._is_scaled(head, table):
+                self.originals[head] = table
 
     def _tie_to_first(self, candidates: list[Value], from_torch: bool) -> list[Value]:
         """Returns the candidates that differ from the first."""
@@ -69,14 +79,26 @@ class TiedWeights:
         content = None if value.stored is None else read_tensor(value.stored, self._folder)
         return None if content is None else content.reshape(len(content), -1)
 
-    def _unverified_ties(self, unreadable: list[Value]) -> Iterator[str]:
-        """Without the contents, only a nameless last matrix of a table's size suggests a tie."""
+    def _heads_and_tables(self) -> Iterator[tuple[Value, Value]]:
+        """A nameless last matrix, with each embedding table of its size."""
         products = [v for v in self._roles if self._roles[v] <= {"MatMul", "Gemm"}]
         for head in filter(is_anonymous, products[-1:]):
-            for table in unreadable:
-                if self._roles[table] == {"Gather"} and sorted(table.shape) == sorted(head.shape):
-                    yield (
-                        f"{head.trace_name} may be a copy of {table.trace_name}, and then "
-                        f"{head.elements:,} parameters are counted twice. Put the model's external "
-                        "data beside it, so that they can be compared."
-                    )
+            for table, roles in self._roles.items():
+                if roles == {"Gather"} and sorted(table.shape) == sorted(head.shape):
+                    yield head, table
+
+    def _is_scaled(self, head: Value, table: Value) -> bool:
+        """Exporters fold a constant factor into the transposed copy of a tied table."""
+        copy, original = self._matrix(head), self._matrix(table)
+        if copy is None or original is None or copy.T.shape != original.shape:
+            return False
+        # Some rows are enough, and keep the memory of a large vocabulary low.
+        copy, original = (
+            copy.T[:_COMPARED_ROWS].astype(float),
+            original[:_COMPARED_ROWS].astype(float),
+        )
+        if not (np.ptp(copy) and np.ptp(original)):
+            return False
+        factor = np.abs(copy).max() / np.abs(original).max()
+        # Without a factor, a copy would have been equal. The tolerance is that of 16-bit rounding.
+        return abs(factor - 1) > 0.01 and np.allclose(copy, factor * original, rtol=0.02, atol=1e-7)

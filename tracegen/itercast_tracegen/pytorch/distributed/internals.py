@@ -51,6 +51,8 @@ def only_fake_groups() -> Iterator[None]:
         patch.object(distributed_c10d, "_new_process_group_helper", create_fake),
         patch.object(distributed_c10d, "_get_default_timeout", lambda _: dist.default_pg_timeout),
         patch.object(dist, "is_nccl_available", lambda: True),
+        # torch logs it as a collective fails, which would hide the cause.
+        patch.object(torch.cuda.nccl, "version", lambda: (0,)),
         patch.object(dist.ProcessGroup, "_get_backend_name", lambda _: dist.Backend.NCCL),
         patch.object(dist.ProcessGroup, "name", lambda _: dist.Backend.NCCL),
         patch.object(placement_types, "shard_dim_alltoall", _reshard),

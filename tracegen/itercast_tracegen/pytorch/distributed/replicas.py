@@ -11,6 +11,8 @@ from itercast_tracegen.pytorch.distributed.inferred_layout import RecordedRank
 from itercast_tracegen.pytorch.recording.events import Communicator, Exchange, Recording
 from itercast_tracegen.pytorch.user_errors import some_of
 
+_ALSO_DATA_PARALLEL = (CollectiveKind.ALL_GATHER, CollectiveKind.ALL_REDUCE)
+
 
 def find_replicas(
     recorded: RecordedRank, number: int, sizes_alone: Callable[[], dict[str, int]]
@@ -29,10 +31,13 @@ def find_replicas(
     left = {p.name: event for p, event in recording.gradients().items() if p.name not in settled}
     if not left:
         return replicas
-    if rank.local is None and (doubt := _sharding_evidence(recorded, set(left), sizes_alone)):
-        if replicas or rank.fsdp_ranks:
-            # What the wrappers leave out beside such calls is sharded, as DLRM's tables are.
-            return replicas
+    doubt, is_clear = "", False
+    if rank.local is None:
+        doubt, is_clear = _sharding_evidence(recorded, set(left), sizes_alone)
+    if is_clear and (replicas or rank.fsdp_ranks):
+        # What the wrappers leave out is sharded then, as DLRM's tables are.
+        return replicas
+    if doubt:
         raise ExportError(
             f"nothing reduces the gradients of {some_of(list(left))}, and it looks as if the code "
             f"sharded them by hand: {doubt}. Give the module an attribute local_parameters, with "
@@ -53,7 +58,8 @@ def find_replicas(
 
 def _sharding_evidence(
     recorded: RecordedRank, names: set[str], sizes_alone: Callable[[], dict[str, int]]
-) -> str:
+) -> tuple[str, bool]:
+    """Why `names` may be shards, and whether a data-parallel model would hardly do the same."""
     recording, meshes = recorded.capture.recording, recorded.rank.mesh_ranks
 
     def is_explained(event: object) -> bool:
@@ -65,16 +71,17 @@ def _sharding_evidence(
         return any(set(span).issuperset(event.group.members) for span in spans)
 
     events = [event for event in recording.events if not is_explained(event)]
-    if call := sign_of_sharding(replace(recording, events=events)):
-        kind = call.kind.value if isinstance(call.kind, CollectiveKind) else "message"
-        return f"the {kind} in {call.layer or 'its forward pass'} carries weights or activations"
-    if not recording.exchanges() or meshes:
-        return ""
-    alone = sizes_alone()
-    changed = [
-        n for n, size in sizes_of(recording).items() if n in names and alone.get(n, size) != size
-    ]
-    return f"the size of {changed[0]} depends on the number of ranks" if changed else ""
+    call = sign_of_sharding(replace(recording, events=events))
+    if call is None or call.kind in _ALSO_DATA_PARALLEL:
+        alone = sizes_alone() if recording.exchanges() and not meshes else {}
+        for name, size in sizes_of(recording).items():
+            if name in names and alone.get(name, size) != size:
+                return f"the size of {name} depends on the number of ranks", True
+    if call is None:
+        return "", False
+    kind = call.kind.value if isinstance(call.kind, CollectiveKind) else "message"
+    reason = f"the {kind} in {call.layer or 'its forward pass'} carries weights or activations"
+    return reason, call.kind not in _ALSO_DATA_PARALLEL
 
 
 def sizes_of(recording: Recording) -> dict[str, int]:

@@ -15,7 +15,7 @@ from itercast_tracegen.pytorch.recording.recorder import Recorder
 
 def synchronized_norms(
     recorder: Recorder, group_of: Callable[[Any], Communicator]
-) -> AbstractContextManager[None]:
+) -> AbstractContextManager[Any]:
     """The sizes are those of `torch.nn.modules._functions.SyncBatchNorm`."""
 
     def exchange(kind: CollectiveKind, group: Communicator, size_bytes: int) -> None:
