@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 Example: TypeAlias = "tuple[nn.Module, tuple[Tensor, ...]]"
 """A module that returns its loss, and one batch of inputs for it."""
 Config: TypeAlias = Mapping[str, int | float | bool]
-Rule: TypeAlias = Callable[[Mapping[str, Any]], str | None]
+Rule: TypeAlias = Callable[[Mapping[str, Any]], Iterator[str]]
 """Says what is wrong with a combination of settings (the config, `batch` and `seq_len`)."""
 
 _NOT_SHARDABLE = {
@@ -118,7 +118,7 @@ class Workload:
 
 def _check(rules: Sequence[Rule], settings: Mapping[str, Any]) -> None:
     for rule in rules:
-        if problem := rule(settings):
+        for problem in rule(settings):
             raise ConfigError(problem)
 
 

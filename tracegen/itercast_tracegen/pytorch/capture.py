@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import nn
@@ -29,8 +29,11 @@ from itercast_tracegen.pytorch.provenance import provenance_of
 from itercast_tracegen.pytorch.recording.events import Recording
 from itercast_tracegen.pytorch.recording.memory_budget import MemoryBudget, OverBudgetError
 from itercast_tracegen.pytorch.recording.weightless_mode import ValuesNeededError
-from itercast_tracegen.pytorch.step import Rank, Step
+from itercast_tracegen.pytorch.step import Step
 from itercast_tracegen.pytorch.user_errors import short_location, some_of, source_lines, user_code
+
+if TYPE_CHECKING:
+    from itercast_tracegen.pytorch.distributed.rank import DistributedRank
 
 _CPU = torch.device("cpu")
 ModelSource: TypeAlias = Callable[[MemoryBudget | None], tuple[nn.Module, Any]]
@@ -71,7 +74,7 @@ class StepTracer:
     options: ExportOptions
     name: str
     progress: Progress | None
-    rank: Rank | None = None
+    rank: "DistributedRank | None" = None
 
     def __post_init__(self) -> None:
         self._optimizer = self.options.optimizer or DEFAULT_OPTIMIZER

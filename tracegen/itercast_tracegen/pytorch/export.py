@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 from torch import nn
@@ -19,9 +19,10 @@ from itercast_tracegen.pytorch.model.borrowed_module import without_wrappers
 from itercast_tracegen.pytorch.model.factory import build
 from itercast_tracegen.pytorch.model.import_path import LoadedFunction, imports_of, load_factory
 from itercast_tracegen.pytorch.process_state import isolated
-from itercast_tracegen.pytorch.step import Rank
 
 # What needs a fake process group is imported only then, because that takes a second.
+if TYPE_CHECKING:
+    from itercast_tracegen.pytorch.distributed.rank import DistributedRank
 
 MODULE_OPTIONS = (
     *("batch", "seq_len", "inputs", "dtype", "autocast", "grad_dtype", "checkpointing"),
@@ -49,7 +50,7 @@ def trace_module(
         raise ExportError(f"expected a torch.nn.Module, not {type(module).__name__}.")
     name = name or type(without_wrappers(module)).__name__
 
-    def record(rank: Rank | None = None, *, asked: ExportOptions = options) -> Capture:
+    def record(rank: "DistributedRank | None" = None, *, asked: ExportOptions = options) -> Capture:
         return StepTracer(lambda _: (module, example_inputs), asked, name, progress, rank).run()
 
     # A module that lives in a process group keeps it, and no fake one can stand beside that.
@@ -72,7 +73,7 @@ def trace_factory(
     """
     options.refuse_all_but("a model factory", *MODULE_OPTIONS, *SHARDING_OPTIONS, "tp_plan")
 
-    def record(rank: Rank | None = None, *, asked: ExportOptions = options) -> Capture:
+    def record(rank: "DistributedRank | None" = None, *, asked: ExportOptions = options) -> Capture:
         loaded = load_factory(factory) if isinstance(factory, str) else factory
         _check_takes_no_arguments(loaded, name)
         with imports_of(loaded):
@@ -101,7 +102,7 @@ def trace_shards(
     )
     from itercast_tracegen.pytorch.distributed.tensor_parallel import trace_sharded
 
-    def record(rank: Rank) -> Capture:
+    def record(rank: "DistributedRank") -> Capture:
         return StepTracer(partial(build, factory), options, name, progress, rank).run()
 
     with isolated():
@@ -128,9 +129,9 @@ def _trace_users_model(
 
 
 def _trace_unsized(record: Callable[..., Capture]) -> Trace:
-    with world_queries() as queries:
+    with world_queries() as askers:
         alone = record()
-    if not queries.were_made:
+    if not askers:
         return alone.data_parallel()
     if not dist.is_initialized():
         from itercast_tracegen.pytorch.distributed import own_parallelism

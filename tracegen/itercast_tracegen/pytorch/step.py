@@ -1,9 +1,9 @@
 """Runs one forward and backward pass under the recorder."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -34,25 +34,11 @@ from itercast_tracegen.pytorch.recording.weightless_mode import ValuesNeededErro
 from itercast_tracegen.pytorch.tensors import TORCH_DTYPES
 from itercast_tracegen.pytorch.user_errors import user_code
 
+if TYPE_CHECKING:
+    from itercast_tracegen.pytorch.distributed.rank import DistributedRank
+
 _CPU = torch.device("cpu")
 _DDP = nn.parallel.DistributedDataParallel
-
-
-class Rank(Protocol):
-    """Lets a step run as one rank of many."""
-
-    def stand_in(self, tensor: Tensor, copy: Callable[[Tensor], Tensor]) -> Tensor | None:
-        """A sharded tensor around a `copy` of its local part. None for a plain tensor."""
-
-    def pass_on_hooks(self, parameter: Tensor, stand_in: Tensor) -> None:
-        """A model may reduce its gradients in hooks on its parameters."""
-
-    def prepare(self, root: nn.Module, warnings: list[str]) -> None:
-        """`root` holds stand-ins."""
-
-    def communicator(self, group: Any) -> Communicator: ...
-
-    def communicating(self, recorder: Recorder) -> AbstractContextManager[None]: ...
 
 
 @dataclass(frozen=True)
@@ -62,7 +48,7 @@ class Step:
     loss: Loss
     options: ExportOptions
     progress: Progress | None
-    rank: Rank | None = None
+    rank: "DistributedRank | None" = None
 
     def record(self, real_on: torch.device | None = None) -> Recording:
         """Without weights, or with real tensors on a device. Under --measure these are timed."""

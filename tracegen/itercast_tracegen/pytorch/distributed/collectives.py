@@ -1,6 +1,7 @@
 """Records collectives and messages in the place of running them."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,9 +15,17 @@ from itercast_tracegen import costs
 from itercast_tracegen.pytorch.distributed import internals, operators
 from itercast_tracegen.pytorch.distributed.operators import Signature
 from itercast_tracegen.pytorch.operators import Call
-from itercast_tracegen.pytorch.recording.events import Allocation, Communicator, Exchange, Wait
+from itercast_tracegen.pytorch.recording.events import (
+    Allocation,
+    Communicator,
+    Exchange,
+    Recording,
+    Wait,
+)
 from itercast_tracegen.pytorch.recording.recorder import Recorder
 from itercast_tracegen.pytorch.tensors import dtype_name, operands, total_bytes
+
+_UNEVEN = "The ranks' buffers differ in an all-to-all. It is timed as if all had the largest."
 
 
 class ExchangeRecorder:
@@ -152,3 +161,20 @@ def _fill(target: Tensor, sources: list[Tensor]) -> None:
     values = sources[0].detach().flatten()
     repeated = torch.tile(values, (-(-target.numel() // len(values)),))
     target.detach().copy_(repeated[: target.numel()].view(target.shape))
+
+
+def level_all_to_alls(recordings: Iterable[Recording]) -> list[str]:
+    """Gives the members of an uneven one the same size, in place. Returns warnings."""
+    calls: dict[tuple[Communicator, int], list[Exchange]] = defaultdict(list)
+    for recording in recordings:
+        seen: Counter[Communicator] = Counter()
+        for exchange in recording.exchanges():
+            if exchange.kind is CollectiveKind.ALL_TO_ALL:
+                seen[exchange.group] += 1
+                calls[exchange.group, seen[exchange.group]].append(exchange)
+    uneven = [same for same in calls.values() if len({each.size_bytes for each in same}) > 1]
+    for same in uneven:
+        largest_bytes = max(each.size_bytes for each in same)
+        for each in same:
+            each.size_bytes = largest_bytes
+    return [_UNEVEN] if uneven else []

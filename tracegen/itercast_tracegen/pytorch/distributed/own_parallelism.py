@@ -17,6 +17,7 @@ from itercast_schemas.nodes import MATRIX_KINDS, Cost
 from itercast_schemas.trace import Graph, Trace
 from itercast_tracegen.options import Progress
 from itercast_tracegen.pytorch.capture import Capture
+from itercast_tracegen.pytorch.distributed.collectives import level_all_to_alls
 from itercast_tracegen.pytorch.distributed.grid import Grid
 from itercast_tracegen.pytorch.distributed.inferred_layout import (
     Groups,
@@ -26,7 +27,6 @@ from itercast_tracegen.pytorch.distributed.inferred_layout import (
 from itercast_tracegen.pytorch.distributed.rank import DistributedRank
 from itercast_tracegen.pytorch.distributed.replicas import find_replicas, sizes_of
 from itercast_tracegen.pytorch.distributed.tensor_parallel import CaptureRank
-from itercast_tracegen.pytorch.distributed.uneven_all_to_all import level_all_to_alls
 from itercast_tracegen.pytorch.distributed.world import fake_world
 from itercast_tracegen.pytorch.recording.events import Communicator, Recording
 

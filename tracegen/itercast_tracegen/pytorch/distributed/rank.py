@@ -28,7 +28,7 @@ _NOTABLE_WHOLE_SHARE = 0.5
 
 @dataclass
 class DistributedRank:
-    """Implements `step.Rank`, and keeps what it learns about the module's gradients."""
+    """Lets a step run as one rank, and keeps what it learns about the module's gradients."""
 
     shard: Sharder | None = None
     alike_counts: bool = False
@@ -47,11 +47,13 @@ class DistributedRank:
     """The parameters whose shards FSDP pads to one size."""
 
     def stand_in(self, tensor: Tensor, copy: Callable[[Tensor], Tensor]) -> Tensor | None:
+        """A sharded tensor around a `copy` of its local part. None for a plain tensor."""
         if not isinstance(tensor, DTensor):
             return None
         return dtensors.with_local(tensor, copy(torch_internals.local_part(tensor)))
 
     def pass_on_hooks(self, parameter: Tensor, stand_in: Tensor) -> None:
+        """A model may reduce its gradients in hooks on its parameters."""
         before, after = internals.gradient_hooks(parameter)
         for hook in before:
             stand_in.register_hook(hook)

@@ -16,9 +16,9 @@ from itercast_schemas.nodes import Peer
 from itercast_schemas.trace import Trace
 from itercast_tracegen.options import ExportOptions
 from itercast_tracegen.pytorch.capture import Capture
+from itercast_tracegen.pytorch.distributed.collectives import level_all_to_alls
 from itercast_tracegen.pytorch.distributed.grid import Grid
 from itercast_tracegen.pytorch.distributed.rank import DistributedRank, Sharder
-from itercast_tracegen.pytorch.distributed.uneven_all_to_all import level_all_to_alls
 from itercast_tracegen.pytorch.distributed.world import fake_world
 from itercast_tracegen.pytorch.graph import LOCAL
 from itercast_tracegen.pytorch.recording.events import DATA_RANKS, Exchange, GradientReady

@@ -5,7 +5,6 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
@@ -24,15 +23,10 @@ _MESSENGERS = (
 _OWN_BUSINESS = ("torch.", "importlib.", "itercast_tracegen.")
 
 
-@dataclass
-class Queries:
-    were_made: bool = False
-
-
 @contextmanager
-def world_queries() -> Iterator[Queries]:
-    """`is_initialized`, `get_world_size` and their like all look at the default group."""
-    queries = Queries()
+def world_queries() -> Iterator[set[str]]:
+    """The modules that ask. `is_initialized` and its like all look at the default group."""
+    askers: set[str] = set()
     groups = type(dist.group)
     default_group = vars(groups)["WORLD"]
 
@@ -40,7 +34,8 @@ def world_queries() -> Iterator[Queries]:
         frames = traceback.walk_stack(sys._getframe())
         modules = (f"{frame.f_globals.get('__name__')}." for frame, _ in frames)
         asker = next(module for module in modules if not module.startswith(_MESSENGERS))
-        queries.were_made |= not asker.startswith(_OWN_BUSINESS)
+        if not asker.startswith(_OWN_BUSINESS):
+            askers.add(asker)
 
     def read_group(owner: type) -> Any:
         note()
@@ -54,4 +49,4 @@ def world_queries() -> Iterator[Queries]:
         patch.object(groups, "WORLD", default_group.getter(read_group)),
         watching(type(os.environ), "__getitem__", read_variable),
     ):
-        yield queries
+        yield askers
