@@ -7,7 +7,6 @@ import os
 import re
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -27,7 +26,6 @@ _TIMING = ("system", "astra_system", "overrides", "accelerator", "compute")
 _POLICY = ("fusion", "scheduler", "streams", "chunks", "plan")
 
 
-@dataclass(frozen=True, kw_only=True)
 class ReadOptions(Options):
     groups: Path | None = option(File("A Chakra set's groups, as JSON.", "FILE", accepts=FilePath))
     element_bytes: int | None = option(

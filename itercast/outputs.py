@@ -1,7 +1,6 @@
 """The files that a run can write, and their check before it starts."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 from itercast_schemas.errors import ConfigError
@@ -18,7 +17,6 @@ def _output(text: str, metavar: str, kind: FileKind | None) -> _Output:
     return _Output(text, metavar, accepts=FilePath, kind=kind)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Outputs(Options):
     # A sweep's store judges its own file, whose first line a kill may have torn.
     output: Path | None = option(_output("The rows; .jsonl for JSON Lines.", "OUT.csv", None))
@@ -36,7 +34,7 @@ class Outputs(Options):
     def check(self, inputs: Iterable[object]) -> None:
         """None may be an input, or the same file as another."""
         inputs, flags = list(inputs), dict[Path, str]()
-        for name, each in self.table().items():
+        for name, each in self.table.items():
             if (path := getattr(self, name)) and isinstance(each, _Output):
                 check_output(path, each.kind, *inputs)
                 if (other := flags.setdefault(path.resolve(), each.flag)) != each.flag:

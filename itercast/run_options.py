@@ -13,7 +13,7 @@ from itercast_simulator.policies.policy import PolicyOptions
 from itercast_simulator.simulate import ReplayOptions
 from itercast_simulator.system_files.loader import SystemOptions
 
-RUN_OPTIONS = PolicyOptions.table() | SystemOptions.table() | ReplayOptions.table()
+RUN_OPTIONS = PolicyOptions.table | SystemOptions.table | ReplayOptions.table
 
 
 def command_line(

@@ -3,7 +3,6 @@
 import os
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -20,13 +19,12 @@ TraceSource: TypeAlias = Trace | FilePath
 Model: TypeAlias = FilePath | Callable[..., Any]
 
 
-@dataclass(frozen=True, kw_only=True)
 class CacheOptions(Options):
     cache: bool = option(Flag("Trace a workload afresh.", default=True))
 
 
-READ_OPTIONS = ReadOptions.table()
-MODEL_OPTIONS = ExportOptions.table() | ParallelOptions.table() | CacheOptions.table()
+READ_OPTIONS = ReadOptions.table
+MODEL_OPTIONS = ExportOptions.table | ParallelOptions.table | CacheOptions.table
 SOURCE_OPTIONS = READ_OPTIONS | MODEL_OPTIONS
 
 
@@ -92,7 +90,9 @@ def _changed(trace: Trace, name: object, keywords: Keywords, example_inputs: Any
     """What the options of `export` do to a trace that is exported already."""
     if example_inputs is not None:
         raise ConfigError("example_inputs go with a module, and not with a trace.")
-    asked = {key: each for key, each in among(MODEL_OPTIONS, keywords).items() if each != {}}
+    asked = {
+        key: each for key, each in among(MODEL_OPTIONS, keywords).items() if each not in ({}, [])
+    }
     if not asked:
         return trace
     made = trace.provenance

@@ -85,14 +85,13 @@ class Calibration:
         )
 
 
-@dataclass(frozen=True, kw_only=True)
 class CalibrateOptions(Options):
     kind: str | None = option(Option("For logs that name no test.", "KIND"))
     ranks: int | None = option(Count("For logs that list no devices.", "N", most=MAX_RANKS))
     ranks_per_node: int | None = option(Count("Default: the ranks of a host.", "N", most=MAX_RANKS))
 
 
-OPTIONS = SystemOptions.only("overrides") | CalibrateOptions.table()
+OPTIONS = SystemOptions.only("overrides") | CalibrateOptions.table
 
 
 @takes(OPTIONS)

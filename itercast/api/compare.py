@@ -1,7 +1,6 @@
 """Replays one iteration under several policies."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 
 from itercast.outputs import Outputs
@@ -27,7 +26,6 @@ from itercast_simulator.system_files.loader import SystemOptions, SystemSource, 
 _NCCL = "nccl"
 
 
-@dataclass(frozen=True, kw_only=True)
 class CompareOptions(Options):
     fusion: tuple[str, ...] | None = option(
         Names("Or all. Default: five.", "P,...", accepts=str | Iterable[str])
@@ -39,9 +37,9 @@ class CompareOptions(Options):
 
 OPTIONS = (
     PolicyOptions.without("plan", "recorded")
-    | CompareOptions.table()
-    | SystemOptions.table()
-    | ReplayOptions.table()
+    | CompareOptions.table
+    | SystemOptions.table
+    | ReplayOptions.table
     | Outputs.only("report")
     | SOURCE_OPTIONS
 )

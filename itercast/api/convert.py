@@ -1,6 +1,5 @@
 """Writes a trace in our format or another team's."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,6 @@ from itercast_simulator.system_files.loader import SystemOptions, SystemSource, 
 _WRITERS = {name: each.write for name, each in FORMATS.items() if each.write}
 
 
-@dataclass(frozen=True, kw_only=True)
 class ConvertOptions(Options):
     to: str | None = option(Option(f"{', '.join(_WRITERS)}. Default: by suffix.", "FORMAT"))
     anonymize: bool = option(Flag("Remove names and provenance."))
@@ -27,8 +25,8 @@ class ConvertOptions(Options):
 
 
 OPTIONS = (
-    ConvertOptions.table()
-    | SystemOptions.table()
+    ConvertOptions.table
+    | SystemOptions.table
     | ReplayOptions.only("compute")
     | PolicyOptions.without("runnable", "recorded")
     | READ_OPTIONS

@@ -26,14 +26,13 @@ class Summary(TraceTotals):
         return describe_trace(self)
 
 
-@dataclass(frozen=True, kw_only=True)
 class InspectOptions(Options):
     layers: bool = option(Flag("Show the table of layers."))
     depth: int | None = option(Count("Parts of a path that make a row.", "N", most=1000))
 
 
 OPTIONS = (
-    InspectOptions.table()
+    InspectOptions.table
     | SystemOptions.only("accelerator")
     | ReplayOptions.only("compute")
     | READ_OPTIONS

@@ -1,6 +1,6 @@
 """Replays one iteration under one policy."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from itercast.outputs import Outputs
@@ -15,12 +15,11 @@ from itercast_simulator.system.model import System
 from itercast_simulator.system_files.loader import SystemOptions, SystemSource, system_of
 
 
-@dataclass(frozen=True, kw_only=True)
 class SimulateOptions(Options):
     explain: bool = option(Flag("Show the critical path, and what faster parts would gain."))
 
 
-OPTIONS = RUN_OPTIONS | SimulateOptions.table() | Outputs.without("output") | SOURCE_OPTIONS
+OPTIONS = RUN_OPTIONS | SimulateOptions.table | Outputs.without("output") | SOURCE_OPTIONS
 
 
 @takes(OPTIONS)

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain, product
 from pathlib import Path
@@ -45,7 +45,6 @@ from itercast_simulator.system.model import System
 from itercast_simulator.system_files.loader import SystemSource, load_system
 
 
-@dataclass(frozen=True, kw_only=True)
 class SweepOptions(Options):
     resume: bool = option(Flag("Keep OUT's rows that still hold."))
     workers: int | None = option(
@@ -54,7 +53,7 @@ class SweepOptions(Options):
     cluster: str | None = option(Option("A Dask scheduler to use.", "ADDRESS"))
 
 
-OPTIONS = Outputs.only("output", "report") | SweepOptions.table() | RUN_OPTIONS | SOURCE_OPTIONS
+OPTIONS = Outputs.only("output", "report") | SweepOptions.table | RUN_OPTIONS | SOURCE_OPTIONS
 
 
 @takes(OPTIONS)

@@ -7,11 +7,11 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import field, fields
-from functools import cache, wraps
+from dataclasses import dataclass, field, fields
+from functools import wraps
 from numbers import Number
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar, dataclass_transform
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -172,44 +172,45 @@ OptionTable: TypeAlias = dict[str, Option]
 
 
 def option(declaration: Option) -> Any:
-    """The field of a frozen dataclass that derives from `Options`."""
+    """A field of a subclass of `Options`."""
     return field(default=declaration.default, metadata={Option: declaration})
 
 
+@dataclass_transform(kw_only_default=True, frozen_default=True)
 class Options:
-    """Checks each field as its declaration says."""
+    """Each subclass is a frozen dataclass, whose fields are checked as they are declared."""
+
+    table: ClassVar[OptionTable]
+
+    def __init_subclass__(cls) -> None:
+        cls.table = {}
+        made: Any = dataclass(frozen=True, kw_only=True)(cls)
+        for each in fields(made):
+            if declared := each.metadata.get(Option):
+                flag = ("--no-" if each.default is True else "--") + each.name.replace("_", "-")
+                accepts: Any = declared.accepts or each.type
+                cls.table[each.name] = replace(
+                    declared,
+                    flag=declared.flag or flag,
+                    accepts=accepts | None if each.default is None else accepts,
+                )
 
     def __post_init__(self) -> None:
-        for name, each in self.table().items():
+        for name, each in self.table.items():
             object.__setattr__(self, name, each.checked(getattr(self, name)))
 
     @classmethod
     def of(cls, keywords: Keywords) -> Self:
         """From those of `keywords` that are its own."""
-        return cls(**among(cls.table(), keywords))
-
-    @classmethod
-    @cache
-    def table(cls) -> OptionTable:
-        table = {}
-        for each in fields(cls):  # type: ignore[arg-type]
-            if declared := each.metadata.get(Option):
-                flag = ("--no-" if each.default is True else "--") + each.name.replace("_", "-")
-                accepts: Any = declared.accepts or each.type
-                table[each.name] = replace(
-                    declared,
-                    flag=declared.flag or flag,
-                    accepts=accepts | None if each.default is None else accepts,
-                )
-        return table
+        return cls(**among(cls.table, keywords))
 
     @classmethod
     def only(cls, *names: str) -> OptionTable:
-        return {name: cls.table()[name] for name in names}
+        return {name: cls.table[name] for name in names}
 
     @classmethod
     def without(cls, *names: str) -> OptionTable:
-        return {name: each for name, each in cls.table().items() if name not in names}
+        return {name: each for name, each in cls.table.items() if name not in names}
 
 
 def among(names: Iterable[str], keywords: Keywords) -> dict[str, Any]:

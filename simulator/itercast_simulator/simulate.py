@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from numbers import Real
 
@@ -58,7 +58,6 @@ def _slow_ranks(factors: Mapping[int, float], ranks: int = MAX_RANKS) -> dict[in
     return dict(sorted(checked.items()))
 
 
-@dataclass(frozen=True, kw_only=True)
 class ReplayOptions(Options):
     compute: str | None = option(
         Choice(

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -74,7 +74,6 @@ class _Styles(Pairs, frozen=True):
         return (Pairs if isinstance(value, Mapping) else Option).texts(self, value)
 
 
-@dataclass(frozen=True, kw_only=True)
 class ExportOptions(Options):
     """None, False and empty mean that the user did not ask."""
 
@@ -169,7 +168,7 @@ class ExportOptions(Options):
     ep: int | None = None
 
     def sharded(self, tp: int, ep: int) -> Self:
-        for name, declared in self.table().items():
+        for name, declared in self.table.items():
             if "tp" in declared.needs and getattr(self, name) and tp == 1:
                 raise ConfigError(f"{declared.flag} needs --parallel tp=N, with N from 2.")
         return replace(self, tp=tp if tp > 1 else None, ep=ep if ep > 1 else None)
@@ -184,6 +183,6 @@ class ExportOptions(Options):
 
     def refuse_all_but(self, source: str, *supported: str) -> None:
         """Raise for any option that would do nothing for this kind of `source`."""
-        flags = {name: each.flag for name, each in self.table().items()}
+        flags = {name: each.flag for name, each in self.table.items()}
         if unused := [flags.get(n, f"--parallel {n}") for n in self.given() if n not in supported]:
             raise ConfigError(f"{', '.join(unused)} cannot be applied to {source}.")

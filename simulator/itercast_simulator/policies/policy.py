@@ -53,7 +53,6 @@ def _scheduler(name: str) -> str:
     return name
 
 
-@dataclass(frozen=True, kw_only=True)
 class PolicyOptions(Options):
     """None stands for a default."""
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -29,7 +29,6 @@ def _accelerator(name: str) -> str:
     return name
 
 
-@dataclass(frozen=True, kw_only=True)
 class SystemOptions(Options):
     ranks: int | None = option(
         Count("Resize the system, from the outside in.", "N", most=MAX_RANKS)
@@ -49,7 +48,7 @@ class SystemOptions(Options):
     )
 
 
-@takes(SystemOptions.table())
+@takes(SystemOptions.table)
 def load_system(source: SystemSource, **keywords: Any) -> System:
     """A system from a preset's name, a YAML file, or a mapping laid out like that file.
 

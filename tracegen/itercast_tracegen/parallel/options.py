@@ -1,7 +1,6 @@
 """What a user can ask of a parallel layout."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 from itercast_schemas.errors import ConfigError, optional_count, unknown_name, whole_number
 from itercast_schemas.layout import (
@@ -36,7 +35,6 @@ def _pipeline(text: str) -> str:
     raise ConfigError(f"--pipeline takes gpipe, 1f1b or interleaved:V with V > 1, not {text!r}.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class ParallelOptions(Options):
     """None and empty mean that the user did not ask."""
 
