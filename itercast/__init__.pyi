@@ -10,12 +10,12 @@ from itercast import runtime as runtime
 from itercast.api.calibrate import Calibration as Calibration
 from itercast.api.calibrate import Residual as Residual
 from itercast.api.check import Findings as Findings
+from itercast.api.collective import CollectiveResult as CollectiveResult
+from itercast.api.compare import Comparison as Comparison
 from itercast.api.diff import Differences as Differences
 from itercast.api.diff import LayerDifference as LayerDifference
 from itercast.api.inspect import Summary as Summary
-from itercast.results import CollectiveResult as CollectiveResult
-from itercast.results import Comparison as Comparison
-from itercast.results import Result as Result
+from itercast.api.simulate import Result as Result
 from itercast.sweeps.summary import Sweep as Sweep
 from itercast.trace import Trace as Trace
 from itercast.version import __version__ as __version__

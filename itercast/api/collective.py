@@ -1,19 +1,33 @@
 """Times one collective on an idle system."""
 
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from itercast.results import CollectiveResult
+from itercast.report import results as text
 from itercast_schemas.errors import ConfigError, unknown_name
 from itercast_schemas.limits import MAX_COUNT
 from itercast_schemas.nodes import CollectiveKind
 from itercast_schemas.options import takes
 from itercast_schemas.units import parse_bytes
+from itercast_simulator.analysis.results import CollectiveFigures
 from itercast_simulator.policies.policy import PolicyOptions, choose_policy
 from itercast_simulator.simulate import time_collective
 from itercast_simulator.system_files.loader import SystemOptions, SystemSource, system_of
 
 COLLECTIVE_KINDS = ("all-reduce", "reduce-scatter", "all-gather", "all-to-all", "broadcast")
 OPTIONS = PolicyOptions.only("scheduler", "chunks") | SystemOptions.without("accelerator")
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class CollectiveResult(CollectiveFigures):
+    """One collective on an idle system."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return asdict(self)
+
+    def __repr__(self) -> str:
+        return text.describe_collective(self)
 
 
 @takes(OPTIONS)

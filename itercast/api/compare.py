@@ -1,10 +1,12 @@
 """Replays one iteration under several policies."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
+from itercast.api.simulate import Result, result_of
 from itercast.outputs import Outputs
-from itercast.results import Comparison, result_of
+from itercast.report import results as text
 from itercast.run_options import command_line
 from itercast.sources import SOURCE_OPTIONS, Model, TraceSource, input_files, trace_of
 from itercast_schemas.errors import ConfigError
@@ -24,6 +26,45 @@ from itercast_simulator.system.model import System
 from itercast_simulator.system_files.loader import SystemOptions, SystemSource, system_of
 
 _NCCL = "nccl"
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Comparison:
+    """One trace on one system, under several policies."""
+
+    results: list[Result]
+    reference: Result
+    """What speed-ups are measured against: what jobs run today if that was run, else the first."""
+
+    @property
+    def best(self) -> Result:
+        return text.fastest(self.results)
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(each for result in self.results for each in result.warnings))
+
+    def speedup(self, result: Result) -> float:
+        return text.speedup(result, self.reference)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {
+            "results": [each.to_dict() | {"speedup": self.speedup(each)} for each in self.results],
+            "reference": {"fusion": self.reference.fusion, "scheduler": self.reference.scheduler},
+            "warnings": self.warnings,
+        }
+
+    def __repr__(self) -> str:
+        return text.describe_comparison(self.results, self.reference, self.warnings)
+
+    def _repr_html_(self) -> str:
+        from itercast.report.html.markup import element, joined, note, table
+
+        rows = table(text.comparison_rows(self.results, self.reference), labels=2)
+        legend = note(text.comparison_legend(self.results, self.reference))
+        answer = element("p", repr(self).partition("\n\n")[0])
+        return str(joined([answer, rows, legend, *(element("p", w) for w in self.warnings)]))
 
 
 class CompareOptions(Options):

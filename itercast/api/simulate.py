@@ -1,18 +1,39 @@
 """Replays one iteration under one policy."""
 
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from itercast.outputs import Outputs
-from itercast.results import Result, result_of
+from itercast.report import results as text
 from itercast.run_options import RUN_OPTIONS, command_line
 from itercast.sources import SOURCE_OPTIONS, Model, TraceSource, input_files, trace_of
 from itercast_schemas.options import Flag, Options, option, takes
-from itercast_simulator.compute.timer import Speeds
+from itercast_simulator.analysis.results import IterationFigures
+from itercast_simulator.compute.timer import ACCELERATOR_UNUSED, Speeds
 from itercast_simulator.policies.policy import PolicyOptions, choose_policy
 from itercast_simulator.simulate import Replay, ReplayOptions
 from itercast_simulator.system.model import System
 from itercast_simulator.system_files.loader import SystemOptions, SystemSource, system_of
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Result(IterationFigures):
+    """One simulated iteration."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {key: value for key, value in asdict(self).items() if key != "plan"}
+
+    def __repr__(self) -> str:
+        return text.describe_iteration(self)
+
+
+def result_of(figures: IterationFigures, changes: SystemOptions) -> Result:
+    result = Result(**vars(figures))
+    changed = changes.accelerator or any(p.startswith("accelerator") for p in changes.overrides)
+    if changed and result.compute_source == "measured":
+        return replace(result, warnings=[*result.warnings, ACCELERATOR_UNUSED])
+    return result
 
 
 class SimulateOptions(Options):

@@ -15,6 +15,7 @@ from itercast import __version__
 from itercast.cli.output import show_text
 from itercast.failures import explained
 from itercast.report.plain import printable
+from itercast_schemas.garbage_collector import collector_paused
 from itercast_schemas.signals import clean_exit_on_signals
 
 _BAD_INPUT = 2
@@ -27,6 +28,8 @@ _COMMANDS = (
 )
 
 
+# Imports make many objects and no garbage.
+@collector_paused()
 def _app(wanted: str) -> typer.Typer:
     app = typer.Typer(
         callback=_itercast,

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, fields
 from functools import wraps
 from numbers import Number
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, ClassVar, Self, TypeAlias, TypeVar, dataclass_transform
 
 from msgspec import Struct
@@ -177,14 +178,15 @@ def option(declaration: Option) -> Any:
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
-class Options:
-    """Each subclass is a frozen dataclass, whose fields are checked as they are declared."""
+class Options(SimpleNamespace):
+    """Each subclass is a dataclass, whose fields are checked as they are declared."""
 
     table: ClassVar[OptionTable]
 
     def __init_subclass__(cls) -> None:
         cls.table = {}
-        made: Any = dataclass(frozen=True, kw_only=True)(cls)
+        # The base class compares and prints, and generating those methods would slow every start.
+        made: Any = dataclass(kw_only=True, repr=False, eq=False)(cls)
         for each in fields(made):
             if declared := each.metadata.get(Option):
                 flag = ("--no-" if each.default is True else "--") + each.name.replace("_", "-")
@@ -197,7 +199,7 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, each in self.table.items():
-            object.__setattr__(self, name, each.checked(getattr(self, name)))
+            setattr(self, name, each.checked(getattr(self, name)))
 
     @classmethod
     def of(cls, keywords: Keywords) -> Self:

@@ -9,11 +9,10 @@ from numbers import Real
 import msgspec
 
 from itercast_schemas.content_hash import content_hash
-from itercast_schemas.diagnostics import label
 from itercast_schemas.errors import ConfigError, whole_number
 from itercast_schemas.garbage_collector import collector_paused
 from itercast_schemas.limits import MAX_RANKS
-from itercast_schemas.nodes import Collective, CollectiveKind, Phase
+from itercast_schemas.nodes import Collective, CollectiveKind, Phase, label
 from itercast_schemas.options import Choice, Flag, Options, Pairs, option
 from itercast_schemas.pipeline_schedules import scheduled_for
 from itercast_schemas.plan import Launch

@@ -10,7 +10,6 @@ from itercast_schemas.errors import ConfigError, inside, unknown_name
 from itercast_schemas.limits import MAX_RANKS
 from itercast_schemas.options import Count, File, FilePath, Option, Options, Pairs, option, takes
 from itercast_simulator.system.model import System, resized
-from itercast_simulator.system_files.astra import is_astra_file, read_astra
 from itercast_simulator.system_files.parser import (
     changed_accelerator,
     changed_system,
@@ -92,6 +91,8 @@ def _find(source: SystemSource, astra_system: Path | None) -> System:
         return system
     if not os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it never raises
         raise ConfigError(f"no such file, and an {unknown_name('system', str(source), presets)}")
+    from itercast_simulator.system_files.astra import is_astra_file, read_astra
+
     document, warnings = read_yaml(path)
     if is_astra_file(document):
         system = read_astra(path, document, astra_system)
