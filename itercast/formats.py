@@ -27,7 +27,7 @@ _POLICY = ("fusion", "scheduler", "streams", "chunks", "plan")
 
 
 class ReadOptions(Options):
-    groups: Path | None = option(File("A Chakra set's groups, as JSON.", "FILE", accepts=FilePath))
+    groups: Path | None = option(File("A Chakra set's groups, as JSON.", "FILE"))
     element_bytes: int | None = option(
         Count("For Chakra sets whose sizes count elements.", "N", most=1024)
     )

@@ -6,26 +6,22 @@ from pathlib import Path
 from itercast_schemas.errors import ConfigError
 from itercast_schemas.file_kinds import FileKind
 from itercast_schemas.files import check_output
-from itercast_schemas.options import File, FilePath, Options, option
+from itercast_schemas.options import File, Options, option
 
 
 class _Output(File, frozen=True, kw_only=True):
     kind: FileKind | None
 
 
-def _output(text: str, metavar: str, kind: FileKind | None) -> _Output:
-    return _Output(text, metavar, accepts=FilePath, kind=kind)
-
-
 class Outputs(Options):
     # A sweep's store judges its own file, whose first line a kill may have torn.
-    output: Path | None = option(_output("The rows; .jsonl for JSON Lines.", "OUT.csv", None))
-    save_plan: Path | None = option(_output("Store the plan.", "FILE", FileKind.PLAN))
+    output: Path | None = option(_Output("The rows; .jsonl for JSON Lines.", "OUT.csv", kind=None))
+    save_plan: Path | None = option(_Output("Store the plan.", "FILE", kind=FileKind.PLAN))
     timeline: Path | None = option(
-        _output("Write a timeline for Perfetto.", "OUT.json", FileKind.TIMELINE)
+        _Output("Write a timeline for Perfetto.", "OUT.json", kind=FileKind.TIMELINE)
     )
     report: Path | None = option(
-        _output("Write a report to send around.", "OUT.html", FileKind.REPORT)
+        _Output("Write a report to send around.", "OUT.html", kind=FileKind.REPORT)
     )
 
     def __bool__(self) -> bool:

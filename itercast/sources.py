@@ -50,14 +50,15 @@ def read_trace(source: TraceSource, keywords: Keywords) -> Trace:
 
 def trace_of(source: TraceSource | Model, keywords: Keywords, example_inputs: Any = None) -> Trace:
     """A model is exported, and a trace is read. Takes the options of both."""
-    if isinstance(source, Trace):
-        return _changed(read_trace(source, keywords), "this", keywords, example_inputs)
-    if callable(source) or identify(_path(source), TraceError).export:
+    if callable(source) or (
+        isinstance(source, str | os.PathLike) and identify(source, TraceError).export
+    ):
         from itercast.exporters import export_model
 
         _read_options(source, keywords)
         return export_model(source, example_inputs, keywords)
-    return _changed(read_trace(source, keywords), source, keywords, example_inputs)
+    name = source if isinstance(source, str | os.PathLike) else "this"
+    return _changed(read_trace(source, keywords), name, keywords, example_inputs)
 
 
 def input_files(source: TraceSource | Model, keywords: Keywords) -> list[object]:
@@ -66,12 +67,6 @@ def input_files(source: TraceSource | Model, keywords: Keywords) -> list[object]
     if not isinstance(source, str | os.PathLike):
         return named
     return [source, *identify(source, TraceError).files(Path(source)), *named]
-
-
-def _path(source: FilePath) -> FilePath:
-    if not isinstance(source, str | os.PathLike):
-        raise ConfigError(f"expected a Trace, a model or a path, not a {type(source).__name__}.")
-    return source
 
 
 def _read_options(source: TraceSource | Model, keywords: Keywords) -> dict[str, Any]:

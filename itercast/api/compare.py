@@ -68,11 +68,9 @@ class Comparison:
 
 
 class CompareOptions(Options):
-    fusion: tuple[str, ...] | None = option(
-        Names("Or all. Default: five.", "P,...", accepts=str | Iterable[str])
-    )
+    fusion: tuple[str, ...] | None = option(Names("Or all. Default: five.", "P,...", default=None))
     scheduler: tuple[str, ...] | None = option(
-        Names("Or all. Default: baseline, nccl, Themis.", "P,...", accepts=str | Iterable[str])
+        Names("Or all. Default: baseline, nccl, Themis.", "P,...", default=None)
     )
 
 

@@ -102,13 +102,17 @@ class Choice(Option, frozen=True, kw_only=True):
 
 
 class File(Option, frozen=True):
+    accepts: Any = FilePath
+
     def _converted(self, value: Any) -> Path:
         return Path(value)
 
 
-class Names(Option, frozen=True, kw_only=True):
+class Names(Option, frozen=True):
     """A tuple of names. The flag may be repeated."""
 
+    default: Any = ()
+    accepts: Any = str | Iterable[str]
     takes_commas: bool = True
     on_command_line: ClassVar[Any] = list[str]
 

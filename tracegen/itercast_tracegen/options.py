@@ -134,13 +134,7 @@ class ExportOptions(Options):
         Option("An output, or file.py:function.", "NAME")
     )
     freeze: tuple[str, ...] = option(
-        Names(
-            "Parameters not to train.",
-            "PATTERN",
-            default=(),
-            takes_commas=False,
-            accepts=str | Sequence[str],
-        )
+        Names("Parameters not to train.", "PATTERN", takes_commas=False)
     )
     measure: str | None = option(
         Option(

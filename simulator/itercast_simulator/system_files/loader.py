@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from itercast_schemas.errors import ConfigError, inside, unknown_name
 from itercast_schemas.limits import MAX_RANKS
-from itercast_schemas.options import Count, File, FilePath, Option, Options, Pairs, option, takes
+from itercast_schemas.options import Count, File, Option, Options, Pairs, option, takes
 from itercast_simulator.system.model import System, resized
 from itercast_simulator.system_files.parser import (
     changed_accelerator,
@@ -42,9 +42,7 @@ class SystemOptions(Options):
         )
     )
     accelerator: str | None = option(Option("Estimate compute for it.", "NAME", check=_accelerator))
-    astra_system: Path | None = option(
-        File("The system file beside an ASTRA-sim network.", "FILE", accepts=FilePath)
-    )
+    astra_system: Path | None = option(File("The system file beside an ASTRA-sim network.", "FILE"))
 
 
 @takes(SystemOptions.table)

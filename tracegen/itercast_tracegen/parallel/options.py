@@ -1,6 +1,6 @@
 """What a user can ask of a parallel layout."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from itercast_schemas.errors import ConfigError, optional_count, unknown_name, whole_number
 from itercast_schemas.layout import (
@@ -68,23 +68,9 @@ class ParallelOptions(Options):
             needs=("pp",),
         )
     )
-    split: tuple[str, ...] = option(
-        Names(
-            "Where later stages begin.",
-            "LAYER,...",
-            default=(),
-            needs=("pp",),
-            accepts=str | Sequence[str],
-        )
-    )
+    split: tuple[str, ...] = option(Names("Where later stages begin.", "LAYER,...", needs=("pp",)))
     placement: tuple[str, ...] = option(
-        Names(
-            "The order of ranks, innermost first.",
-            "tp,ep,dp,pp",
-            default=(),
-            check=_axes,
-            accepts=str | Sequence[str],
-        )
+        Names("The order of ranks, innermost first.", "tp,ep,dp,pp", check=_axes)
     )
     scatter_gather: bool = option(
         Flag("The tp ranks share each message between stages.", needs=("tp", "pp"))
