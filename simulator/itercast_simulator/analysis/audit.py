@@ -4,9 +4,8 @@ import math
 
 from msgspec.structs import replace
 
-from itercast_schemas.diagnostics import label
 from itercast_schemas.errors import TraceError
-from itercast_schemas.nodes import Collective, Compute, Phase
+from itercast_schemas.nodes import Collective, Compute, Phase, label
 from itercast_schemas.trace import Graph, Trace
 from itercast_simulator.compute.timer import ComputeTimer
 from itercast_simulator.network import network_of

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from itercast_schemas.diagnostics import label
 from itercast_schemas.dtypes import TF32
 from itercast_schemas.errors import ConfigError, unknown_name
 from itercast_schemas.nodes import (
@@ -15,6 +14,7 @@ from itercast_schemas.nodes import (
     Node,
     OperatorKind,
     Phase,
+    label,
 )
 from itercast_schemas.trace import UNDISCLOSED_DEVICE, Graph, Trace
 from itercast_simulator.compute.kernels import kernel_time_s, memory_time_s

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from itertools import compress
 
-from itercast_schemas.diagnostics import describe_waiting, find_cycle, label
+from itercast_schemas.cycles import describe_waiting, find_cycle
 from itercast_schemas.errors import ConfigError, TraceError
 from itercast_schemas.limits import MAX_TASKS
 from itercast_schemas.nodes import (
@@ -16,6 +16,7 @@ from itercast_schemas.nodes import (
     Peer,
     Phase,
     Send,
+    label,
 )
 from itercast_schemas.trace import Graph, Step, Trace
 from itercast_simulator.compute.timer import ComputeTimer

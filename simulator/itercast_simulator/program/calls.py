@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
-from itercast_schemas.diagnostics import label
 from itercast_schemas.errors import TraceError
-from itercast_schemas.nodes import Collective, Message, Node
+from itercast_schemas.nodes import Collective, Message, Node, label
 
 
 class Call(NamedTuple):

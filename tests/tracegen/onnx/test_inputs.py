@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
+from itercast import Trace
 from itercast_schemas.errors import ConfigError, ExportError, ItercastError
 from itercast_tracegen.onnx import trace_onnx
 from itercast_tracegen.options import ExportOptions, InputSpec
@@ -202,9 +203,10 @@ def test_another_process_writes_the_same_bytes_without_torch(dynamic, tmp_path):
         "from itercast_tracegen.onnx import trace_onnx\n"
         "from itercast_tracegen.options import ExportOptions\n"
         "options = ExportOptions(batch=2, seq_len=5)\n"
-        "trace_onnx(pathlib.Path(sys.argv[1]), options).save(sys.argv[2])\n"
+        "from itercast import Trace\n"
+        "Trace.of(trace_onnx(pathlib.Path(sys.argv[1]), options)).save(sys.argv[2])\n"
         "sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, dynamic, tmp_path / "a.etz"], check=True)
-    export(dynamic, batch=2, seq_len=5).save(tmp_path / "b.etz")
+    Trace.of(export(dynamic, batch=2, seq_len=5)).save(tmp_path / "b.etz")
     assert (tmp_path / "a.etz").read_bytes() == (tmp_path / "b.etz").read_bytes()

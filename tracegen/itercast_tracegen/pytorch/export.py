@@ -24,9 +24,8 @@ from itercast_tracegen.pytorch.process_state import isolated
 if TYPE_CHECKING:
     from itercast_tracegen.pytorch.distributed.rank import DistributedRank
 
-MODULE_OPTIONS = (
-    *("batch", "seq_len", "inputs", "dtype", "autocast", "grad_dtype", "checkpointing"),
-    *("optimizer", "attention", "loss", "freeze", "measure"),
+MODULE_OPTIONS = tuple(
+    ExportOptions.without("dims", "config", "trust_remote_code", "sequence_parallel", "tp_plan")
 )
 SHARDING_OPTIONS = ("tp", "ep", "sequence_parallel")
 _ALONE = (

@@ -111,6 +111,7 @@ def test_a_size_on_the_command_line_overrides_the_wrappers():
 def test_the_settings_survive_a_file_and_anonymizing(tmp_path):
     settings = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
     trace = export(wrapped(default_hooks.bf16_compress_hook, bucket_cap_mb=0.6, **settings), 4)
+    trace = itercast.Trace.of(trace)
     trace.save(tmp_path / "t.etz")
     assert itercast.load(tmp_path / "t.etz") == trace
     assert replay(anonymized(trace)).iteration_s == replay(trace).iteration_s

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from itercast import Trace
 from itercast_schemas.errors import ExportError
 from itercast_tracegen.options import ExportOptions
 from itercast_tracegen.pytorch import load_factory, trace_factory
@@ -151,10 +152,12 @@ def test_another_process_gives_the_same_trace(tmp_path):
         from itercast_tracegen.options import ExportOptions
         from itercast_tracegen.pytorch import load_factory
         from itercast_tracegen.pytorch import trace_factory
-        trace_factory(load_factory(sys.argv[1]), ExportOptions(), name="model").save(sys.argv[2])
+        from itercast import Trace
+        trace = trace_factory(load_factory(sys.argv[1]), ExportOptions(), name="model")
+        Trace.of(trace).save(sys.argv[2])
     """
     here, there = (write(tmp_path / folder / "net.py", source) for folder in ("here", "there"))
     command = [sys.executable, "-c", textwrap.dedent(script), f"{there}:build", tmp_path / "b.etz"]
     subprocess.run(command, check=True, timeout=120)
-    export(f"{here}:build").save(tmp_path / "a.etz")
+    Trace.of(export(f"{here}:build")).save(tmp_path / "a.etz")
     assert (tmp_path / "a.etz").read_bytes() == (tmp_path / "b.etz").read_bytes()
