@@ -21,7 +21,7 @@ from itercast_simulator.policies.policy import (
 )
 from itercast_simulator.policies.user_policies import load_entry_points
 from itercast_simulator.schedulers import COMPARED_SCHEDULERS, SCHEDULERS
-from itercast_simulator.simulate import Replay, ReplayOptions
+from itercast_simulator.simulate import Detail, Replay, ReplayOptions
 from itercast_simulator.system.model import System
 from itercast_simulator.system_files.loader import SystemOptions, SystemSource, system_of
 
@@ -105,12 +105,13 @@ def compare(
     loaded = trace_of(trace, keywords, example_inputs)
     replay = Replay(loaded, cluster, options)
     results, drawn = [], []
-    for replayed in map(replay.run, policies):
-        results.append(result_of(replayed.figures, changes))
+    for policy in policies:
+        simulated = replay.run(policy, Detail.STEPS if outputs.report else Detail.FIGURES)
+        results.append(result_of(simulated.figures, changes))
         if outputs.report:
             from itercast.report.run_files import report_timeline
 
-            drawn.append((results[-1], report_timeline(replay.trace, replayed, len(policies))))
+            drawn.append((results[-1], report_timeline(replay.trace, simulated, len(policies))))
     reference = max(
         results,
         key=lambda each: (

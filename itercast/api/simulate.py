@@ -11,7 +11,7 @@ from itercast_schemas.options import Flag, Options, option, takes
 from itercast_simulator.analysis.results import IterationFigures
 from itercast_simulator.compute.timer import ACCELERATOR_UNUSED, Speeds
 from itercast_simulator.policies.policy import PolicyOptions, choose_policy
-from itercast_simulator.simulate import Replay, ReplayOptions
+from itercast_simulator.simulate import Detail, Replay, ReplayOptions
 from itercast_simulator.system.model import System
 from itercast_simulator.system_files.loader import SystemOptions, SystemSource, system_of
 
@@ -61,8 +61,9 @@ def simulate(
     loaded = trace_of(trace, keywords, example_inputs)
     policy = choose_policy(cluster, asked, loaded)
     replay = Replay(loaded, cluster, options)
-    replayed = replay.run(policy)
-    result = result_of(replayed.figures, changes)
+    looks_closer = own.explain or outputs.report or outputs.timeline
+    simulated = replay.run(policy, Detail.STEPS if looks_closer else Detail.FIGURES)
+    result = result_of(simulated.figures, changes)
     if own.explain or outputs.report:
         from itercast_simulator.analysis.explanation import explain
 
@@ -70,16 +71,16 @@ def simulate(
             folded = Replay(loaded, other, replace(options, fold=True), speeds)
             return folded.run(policy).figures.iteration_s
 
-        result = replace(result, explanation=explain(replay.trace, replayed, time_on_s))
+        result = replace(result, explanation=explain(replay.trace, simulated, time_on_s))
     if outputs.timeline:
         from itercast.report.run_files import save_timeline
 
-        notes = save_timeline(outputs.timeline, replay.trace, replayed)
+        notes = save_timeline(outputs.timeline, replay.trace, simulated)
         result = replace(result, warnings=[*result.warnings, *notes])
     if outputs.report:
         from itercast.report.run_files import report_timeline, save_report
 
-        drawn = [(result, report_timeline(replay.trace, replayed, policies=1))]
+        drawn = [(result, report_timeline(replay.trace, simulated, policies=1))]
         command = command_line("simulate", trace, system, OPTIONS, keywords)
         save_report(outputs.report, replay, cluster, drawn, result, command)
     if outputs.save_plan:

@@ -12,7 +12,7 @@ from itercast_simulator.policies.policy import Policy, PolicyOptions, choose_pol
 from itercast_simulator.program.placement import RankClass, place
 from itercast_simulator.program.program import Program
 from itercast_simulator.replay.runner import Outcome
-from itercast_simulator.simulate import Replay, ReplayOptions
+from itercast_simulator.simulate import Detail, Replay, ReplayOptions
 from itercast_simulator.system.model import System
 
 # ASTRA-sim keeps every rank's file open, and gives every rank a copy of every group.
@@ -34,7 +34,7 @@ class Exported(NamedTuple):
 def replay(trace: Trace, system: System, policy: Policy, options: ReplayOptions) -> Exported:
     check_node_count(system, (system.ranks * min(len(graph.nodes) for graph in trace.graphs),))
     whole = Replay(trace, system, options)
-    run = whole.run(policy)
+    figures, run, _ = whole.run(policy, Detail.EVERYTHING)
     class_of_rank = {each.rank: number for number, each in enumerate(run.program.classes)}
     class_of_colour: dict[int, int] = {}
     ranks = []
@@ -42,7 +42,7 @@ def replay(trace: Trace, system: System, policy: Policy, options: ReplayOptions)
         if each.folded not in class_of_colour:
             class_of_colour[each.folded] = class_of_rank[each.rank]
         ranks.append((each, class_of_colour[each.folded]))
-    return Exported(whole.trace, run.policy, run.program, run.outcome, run.figures, ranks)
+    return Exported(whole.trace, run.policy, run.program, run.outcome, figures, ranks)
 
 
 def check_node_count(system: System, counts: Iterable[int]) -> None:

@@ -58,19 +58,25 @@ def path_rows(explanation: Explanation, iteration_s: float, most: int) -> Rows:
 
 def term_rows(explanation: Explanation, most: int) -> Rows:
     """Collectives of one name are summed. Those that hold the iteration up most come first."""
-    family = _family_of([(each.name, each.critical_s) for each in explanation.collectives], most)
+    family = _family_of(
+        [(each.name, each.count * each.critical_s) for each in explanation.collectives], most
+    )
     alike: dict[str, list[CollectiveTerms]] = defaultdict(list)
     for each in explanation.collectives:
         alike[family(each.name)].append(each)
     terms = ("queueing_s", "packing_s", "latency_s", "transfer_s", "critical_s")
     sums_s = {
-        name: [fsum(getattr(c, t) for c in calls) for t in terms] for name, calls in alike.items()
+        name: [fsum(c.count * getattr(c, t) for c in calls) for t in terms]
+        for name, calls in alike.items()
     }
     rows: Rows = [
         ("Collective", "Count", "Size", "Queueing", "Copies", "Latency", "Transfer", "Critical")
     ]
     for name in sorted(alike, key=lambda name: (-sums_s[name][-1], -sum(sums_s[name])))[:most]:
-        count, size_bytes = len(alike[name]), sum(each.bytes for each in alike[name])
+        count, size_bytes = (
+            sum(c.count for c in alike[name]),
+            sum(c.count * c.bytes for c in alike[name]),
+        )
         rows.append((name, f"{count:,}", format_bytes(size_bytes), *map(_brief, sums_s[name])))
     return rows
 

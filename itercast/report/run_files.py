@@ -6,7 +6,7 @@ from pathlib import Path
 from itercast.report import chrome
 from itercast.report.html import runs
 from itercast_schemas.trace import Trace
-from itercast_simulator.analysis.replayed import Replayed
+from itercast_simulator.analysis.figures import Simulated
 from itercast_simulator.analysis.results import IterationFigures
 from itercast_simulator.analysis.timeline import Timeline, timeline_of
 from itercast_simulator.analysis.totals import layer_table, lowest_graph
@@ -16,18 +16,18 @@ from itercast_simulator.system.model import System
 _MOST_SPANS_A_POLICY = 2000
 
 
-def save_timeline(path: Path, trace: Trace, replayed: Replayed) -> list[str]:
+def save_timeline(path: Path, trace: Trace, simulated: Simulated) -> list[str]:
     """Returns what was done to bound its size."""
-    timeline = timeline_of(trace, replayed, chrome.MOST_RANKS, chrome.MOST_SPANS)
-    chrome.write_timeline(timeline, replayed.figures, path)
+    timeline = timeline_of(trace, simulated, chrome.MOST_RANKS, chrome.MOST_SPANS)
+    chrome.write_timeline(timeline, simulated.figures, path)
     return timeline.notes
 
 
-def report_timeline(trace: Trace, replayed: Replayed, policies: int) -> Timeline:
+def report_timeline(trace: Trace, simulated: Simulated, policies: int) -> Timeline:
     """Of several policies, each shows only the rank that sets its pace."""
     if policies == 1:
-        return timeline_of(trace, replayed, runs.MOST_RANKS, runs.MOST_SPANS, runs.MOST_IN_FULL)
-    return timeline_of(trace, replayed, 1, _MOST_SPANS_A_POLICY)
+        return timeline_of(trace, simulated, runs.MOST_RANKS, runs.MOST_SPANS, runs.MOST_IN_FULL)
+    return timeline_of(trace, simulated, 1, _MOST_SPANS_A_POLICY)
 
 
 def save_report(

@@ -65,7 +65,7 @@ def stage_schedule(
 
 def with_schedules(trace: Trace, pipeline: str, parts_per_stage: int, micro_batches: int) -> Trace:
     """Graph N is stage N, or all graphs are the only stage."""
-    stages = _stages(trace.layout)
+    stages = stages_of(trace.layout)
     graphs = (
         replace(
             graph,
@@ -78,14 +78,18 @@ def with_schedules(trace: Trace, pipeline: str, parts_per_stage: int, micro_batc
 
 def scheduled_for(trace: Trace, ranks: int) -> Trace:
     """A trace whose global batch, if it has one, is shared out among `ranks` ranks."""
-    batching, layout = trace.batching, trace.layout
-    if batching is None:
+    if (batching := trace.batching) is None:
         return trace
-    count = _micro_batches_at(batching, layout, ranks)
-    if count is not None:
-        return with_schedules(trace, batching.pipeline, batching.parts_per_stage, count)
+    count = micro_batches_at(batching, trace.layout, ranks)
+    return with_schedules(trace, batching.pipeline, batching.parts_per_stage, count)
+
+
+def micro_batches_at(batching: Batching, layout: Layout, ranks: int) -> int:
+    """On each rank."""
+    if (count := _shared_out(batching, layout, ranks)) is not None:
+        return count
     need = (
-        f"a multiple of {_stages(layout)}" if batching.parts_per_stage > 1 else "a whole number of"
+        f"a multiple of {stages_of(layout)}" if batching.parts_per_stage > 1 else "a whole number of"
     )
     raise ConfigError(
         f"the global batch of {batching.micro_batches:,} micro-batches does not give "
@@ -94,13 +98,13 @@ def scheduled_for(trace: Trace, ranks: int) -> Trace:
     )
 
 
-def _stages(layout: Layout) -> int:
+def stages_of(layout: Layout) -> int:
     return next((axis.size or 1 for axis in layout.axes if axis.name == PIPELINE_PARALLEL), 1)
 
 
-def _micro_batches_at(batching: Batching, layout: Layout, ranks: int) -> int | None:
+def _shared_out(batching: Batching, layout: Layout, ranks: int) -> int | None:
     count, rest = divmod(batching.micro_batches, layout.replicas_at(ranks) or 1)
-    return None if rest or (batching.parts_per_stage > 1 and count % _stages(layout)) else count
+    return None if rest or (batching.parts_per_stage > 1 and count % stages_of(layout)) else count
 
 
 def _advice(batching: Batching, layout: Layout, ranks: int) -> str:
@@ -108,7 +112,7 @@ def _advice(batching: Batching, layout: Layout, ranks: int) -> str:
     small = [factor for factor in range(1, math.isqrt(total) + 1) if total % factor == 0]
     factors = {1} if layout.ranks else {*small, *(total // factor for factor in small)}
     counts = [factor * layout.fixed_ranks for factor in factors]
-    fitting = [n for n in counts if n <= MAX_RANKS and _micro_batches_at(batching, layout, n)]
+    fitting = [n for n in counts if n <= MAX_RANKS and _shared_out(batching, layout, n)]
     nearest = sorted(sorted(fitting, key=lambda n: abs(math.log(n / ranks)))[:_MOST_COUNTS_SHOWN])
     if not nearest:
         return "Choose another --global-batch or --batch."

@@ -3,49 +3,54 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from enum import Enum, auto
 from functools import cache, cached_property, partial
 from numbers import Real
 
 import msgspec
 
-from itercast_schemas.content_hash import content_hash
 from itercast_schemas.errors import ConfigError, whole_number
 from itercast_schemas.garbage_collector import collector_paused
 from itercast_schemas.limits import MAX_RANKS
-from itercast_schemas.nodes import Collective, CollectiveKind, Phase, label
+from itercast_schemas.nodes import Collective, CollectiveKind, label
 from itercast_schemas.options import Choice, Flag, Options, Pairs, option
-from itercast_schemas.pipeline_schedules import scheduled_for
 from itercast_schemas.plan import Launch
 from itercast_schemas.trace import Trace
-from itercast_simulator.analysis.breakdown import by_parallelism, pace_setter
-from itercast_simulator.analysis.memory import memory_warnings, peak_memory
-from itercast_simulator.analysis.replayed import Replayed
-from itercast_simulator.analysis.results import CollectiveFigures, IterationFigures, MemoryUse
-from itercast_simulator.analysis.throughput import Work, work_of
-from itercast_simulator.analysis.traffic import (
-    buckets_of,
-    dimension_use,
-    operations_of,
-    routings_by_sender,
-)
+from itercast_simulator.analysis.breakdown import slack_s
+from itercast_simulator.analysis.figures import Reporter, Simulated, at_most
+from itercast_simulator.analysis.jump import Jump, is_steady
+from itercast_simulator.analysis.measures import Replayed, measured
+from itercast_simulator.analysis.results import CollectiveFigures
+from itercast_simulator.analysis.traffic import dimension_use
 from itercast_simulator.compute.timer import AS_IS, COMPUTE_MODES, ComputeTimer, Speeds
 from itercast_simulator.network import network_of
 from itercast_simulator.network.routing import sent_bytes
 from itercast_simulator.network.span import Span
-from itercast_simulator.planning.plans import plan_of, planned_buckets
-from itercast_simulator.planning.search import Search, buckets_with_ends
+from itercast_simulator.planning.plans import planned_buckets
+from itercast_simulator.planning.search import Ends, Found, Search, buckets_with_ends
 from itercast_simulator.policies.policy import Policy
-from itercast_simulator.program.builder import build_program
 from itercast_simulator.program.grid import RankGrid
-from itercast_simulator.program.overlap import relaxed
+from itercast_simulator.program.micro_batches import micro_batches_of
 from itercast_simulator.program.placement import place
 from itercast_simulator.program.program import Program
+from itercast_simulator.program.stragglers import fewer_stragglers
 from itercast_simulator.replay.lower_bound import recorded_lower_bounds
 from itercast_simulator.replay.routings import Routings
-from itercast_simulator.replay.runner import Outcome, Runner
+from itercast_simulator.replay.runner import Runner
+from itercast_simulator.replay.runners import Runners
 from itercast_simulator.system.model import System
 
-_RECORDED = "Communication took its recorded times, so the system's network does not affect them."
+# Up to this many nodes, a closer look gets the whole iteration, and no jump.
+_MOST_NODES_IN_DETAIL = 400_000
+
+
+class Detail(Enum):
+    """What a caller will read off the run, and so which shortcuts it can take."""
+
+    FIGURES = auto()
+    STEPS = auto()
+    """All that happens within a step, as an explanation or a timeline needs."""
+    EVERYTHING = auto()
 
 
 def _slow_ranks(factors: Mapping[int, float], ranks: int = MAX_RANKS) -> dict[int, float]:
@@ -77,7 +82,7 @@ class ReplayOptions(Options):
             check=_slow_ranks,
         )
     )
-    fold: bool = option(Flag("Simulate every rank, not one of each class.", default=True))
+    fold: bool = option(Flag("Simulate every rank and step, with no shortcut.", default=True))
 
 
 class Replay:
@@ -87,139 +92,113 @@ class Replay:
         self, trace: Trace, system: System, options: ReplayOptions, speeds: Speeds = AS_IS
     ) -> None:
         slow_ranks = _slow_ranks(options.slow_ranks, system.ranks)
-        self._content_hash = content_hash(trace)
         layout = trace.layout.on([dimension.size for dimension in system.dimensions])
-        trace = msgspec.structs.replace(trace, layout=layout)
-        self.trace = scheduled_for(trace, system.ranks)
-        self._system, self._network = system, network_of(system)
-        self.timer = ComputeTimer(system.accelerator, options.compute, speeds, trace)
-        self.grid = RankGrid(trace.layout, self._network)
-        self._classes = place(self.trace, self.grid, slow_ranks, options.fold)
+        self._placed = placed = msgspec.structs.replace(trace, layout=layout)
+        self._batches = batches = micro_batches_of(placed, system.ranks)
+        self._network, self._fold = network_of(system), options.fold
+        self.timer = ComputeTimer(system.accelerator, options.compute, speeds, placed)
+        self.grid = RankGrid(layout, self._network)
         self._routings = cache(partial(Routings, self._network))
-        self._folded = None
-        if not options.fold:
-            self._folded = Replay(trace, system, replace(options, fold=True), speeds)
+        self._reporter = Reporter(trace, placed, batches, system, self.timer)
+        self._slow_ranks = slow_ranks
+        self._fewer = fewer_stragglers(placed, batches.count, self.grid, self.timer, slow_ranks)
+
+    @cached_property
+    def _with_every_straggler(self) -> Runners:
+        classes = place(self._placed, self.grid, self._slow_ranks, self._fold)
+        return Runners(self._placed, self._batches, self.grid, classes, self.timer, self._fold)
+
+    @cached_property
+    def _fastest(self) -> Runners:
+        """With every shortcut."""
+        if self._fewer is None and self._fold:
+            return self._with_every_straggler
+        classes = (
+            self._fewer.classes
+            if self._fewer
+            else place(self._placed, self.grid, self._slow_ranks, True)
+        )
+        return Runners(self._placed, self._batches, self.grid, classes, self.timer, True)
+
+    @cached_property
+    def trace(self) -> Trace:
+        """With the sizes and the schedules that it has on this system."""
+        return self._batches.scheduled(self._placed, self._batches.count)
 
     @collector_paused()
-    def run(self, policy: Policy) -> Replayed:
+    def run(self, policy: Policy, detail: Detail = Detail.FIGURES) -> Simulated:
+        routings, found_by = self._routings(policy.scheduler, policy.chunks), None
+        ends = None
+        if policy.searches:
+            chosen, ends, _ = self._search(policy, routings)
+            found_by = chosen.fusion_name if ends is None else "search"
+            policy = replace(chosen, fusion_name=policy.fusion_name)
+        if self._fold and self._fewer:
+            replayed, jump = self._iteration(self._fastest, policy, ends, detail)
+            iteration_s = replayed.outcome.iteration_s + (jump.added_s if jump else 0.0)
+            if self._fewer.is_close(iteration_s, slack_s(replayed.program, replayed.outcome)):
+                return self._reporter.simulated(replayed, jump, routings, found_by)
+        replayed, jump = self._iteration(self._with_every_straggler, policy, ends, detail)
+        return self._reporter.simulated(replayed, jump, routings, found_by)
+
+    def _iteration(
+        self, runners: Runners, policy: Policy, ends: Ends | None, detail: Detail
+    ) -> tuple[Replayed, Jump | None]:
+        run, batches = partial(self._run, runners, policy, ends, detail), self._batches
+        for counts in batches.shorter_counts() if self._may_jump(runners, policy, detail) else ():
+            runs = list(map(run, counts))
+            if is_steady(runs, batches.cool_down_steps):
+                cycles = (batches.count - counts[2]) // (counts[2] - counts[1])
+                return runs[2], Jump(runs[1], runs[2], cycles)
+        return run(batches.count), None
+
+    def _may_jump(self, runners: Runners, policy: Policy, detail: Detail) -> bool:
+        """A plan's buckets or a user's scheduler may treat each micro-batch in its own way."""
+        graphs, classes = self._placed.graphs, runners.classes
+        nodes = self._batches.count * sum(len(graphs[each.graph].nodes) for each in classes)
+        return (
+            self._fold
+            and (
+                detail is Detail.FIGURES
+                or (detail is Detail.STEPS and nodes > _MOST_NODES_IN_DETAIL)
+            )
+            and self._routings(policy.scheduler, policy.chunks).is_stateless
+            and not any(each.micro_batch for each in (policy.plan.buckets if policy.plan else ()))
+        )
+
+    def _search(self, policy: Policy, routings: Routings) -> Found:
+        """It always takes the shortcuts, or its budget would buy less without them."""
+        count = next(self._batches.shorter_counts(), [self._batches.count])[0]
+
+        def runner_for(launch: Launch) -> Runner:
+            return self._fastest.of(count, routings, launch.overlaps_forward)
+
+        _check_sizes_known(runner_for(Launch.READY).program)
+        return Search(runner_for, routings, policy).run()
+
+    def _run(
+        self, runners: Runners, policy: Policy, ends: Ends | None, detail: Detail, count: int
+    ) -> Replayed:
+        """With that many micro-batches."""
         routings = self._routings(policy.scheduler, policy.chunks)
         if policy.recorded:
-            return self._replayed(policy, self._synchronous.run_as_recorded(routings), None)
-        _check_sizes_known(self._runner_for(policy.fusion.launch).program)
-        if policy.searches:
-            return self._best_found(policy, routings)
-        runner = self._runner_for(policy.fusion.launch)
-        buckets = (
-            planned_buckets(policy, runner, routings)
-            if policy.plan
-            else runner.buckets(policy, routings)
-        )
-        return self._replayed(policy, runner.run(buckets, policy, routings), None)
-
-    def _best_found(self, policy: Policy, routings: Routings) -> Replayed:
-        """The search always runs folded, or its budget would buy less without folding."""
-        folded = self._folded or self
-        chosen, ends, outcome = Search(folded._runner_for, routings, policy).run()
-        if folded is not self:
-            runner = self._runner_for(chosen.fusion.launch)
-            if ends is None:
-                buckets = runner.buckets(chosen, routings)
-            else:
-                buckets = buckets_with_ends(runner.fusible(routings, chosen.streams), ends)
-            outcome = runner.run(buckets, chosen, routings)
-        found_by = chosen.fusion_name if ends is None else "search"
-        return self._replayed(replace(chosen, fusion_name=policy.fusion_name), outcome, found_by)
-
-    def _runner_for(self, launch: Launch) -> Runner:
-        return self._overlapping if launch.overlaps_forward else self._synchronous
-
-    @cached_property
-    def _synchronous(self) -> Runner:
-        program = build_program(self.trace, self.grid, self._classes, self.timer)
-        return Runner(program, self._network, overlap=None)
-
-    @cached_property
-    def _overlapping(self) -> Runner:
-        """An update may come between any two forward nodes, so those are not merged."""
-        overlap = [relaxed(graph) for graph in self.trace.graphs]
-        trace = msgspec.structs.replace(self.trace, graphs=tuple(each.graph for each in overlap))
-        program = build_program(trace, self.grid, self._classes, self.timer, Phase.FORWARD)
-        return Runner(program, self._network, overlap)
-
-    @cached_property
-    def _work(self) -> Work:
-        return work_of(self.trace, self._system)
-
-    @cached_property
-    def _memory(self) -> list[MemoryUse]:
-        """Empty if a graph lists no tensors."""
-        graphs, uses = self.trace.graphs, {}
-        if not all(graph.tensors for graph in graphs):
-            return []
-        for each in self._classes:
-            key = (each.graph, *each.group_sizes.items())
-            if key not in uses:
-                uses[key] = peak_memory(graphs[each.graph], each.rank, each.group_sizes)
-        return list(uses.values())
-
-    def _replayed(self, policy: Policy, outcome: Outcome, found_by: str | None) -> Replayed:
-        runner, system, time_s = (
-            self._runner_for(policy.fusion.launch),
-            self._system,
-            outcome.iteration_s,
-        )
-        pace = pace_setter(runner.program, outcome)
-        own = operations_of(outcome, pace.rank_class)
-        used = (
-            (p.kind, p.size_bytes, p.exchanges[0].span)
-            for p in outcome.one_iteration
-            if not p.is_planned
-        )
-        bounds = (
-            recorded_lower_bounds(runner.program) if policy.recorded else self._synchronous.bounds
-        )
-        model = self.trace.provenance.model
-        figures = IterationFigures(
-            iteration_s=time_s,
-            compute_s=pace.compute_s,
-            exposed_comm_s=pace.exposed_comm_s,
-            idle_s=pace.idle_s,
-            exposed_comm_by_parallelism_s=by_parallelism(pace.exposed_s, self.trace.layout),
-            lower_bound_s=_at_most(bounds.any_policy_s, time_s),
-            lower_bound_without_overlap_s=_at_most(bounds.without_overlap_s, time_s),
-            micro_batches=self._work.micro_batches,
-            samples_per_s=_rate(self._work.samples, time_s),
-            tokens_per_s=_rate(self._work.tokens, time_s),
-            mfu=_rate(self._work.at_peak_s, time_s),
-            compute_source=self.timer.source,
-            model=model,
-            content_hash=self._content_hash,
-            system=system.name,
-            accelerator=system.accelerator.name if system.accelerator else None,
-            ranks=system.ranks,
-            simulated_ranks=len(self._classes),
-            pace_rank=self._classes[pace.rank_class].rank,
-            fusion=policy.fusion_name,
-            found_by=found_by,
-            scheduler=policy.scheduler,
-            streams=policy.streams,
-            chunks=policy.chunks,
-            collectives=sum(outcome.operations[number].kind is not None for number in own),
-            buckets=buckets_of(outcome, own),
-            dimensions=dimension_use(system, routings_by_sender(outcome), time_s),
-            peak_memory_bytes=max((use.peak_bytes for use in self._memory), default=None),
-            memory=self._memory.copy(),
-            plan=plan_of(outcome, runner, policy, system, model),
-            warnings=[
-                *self.trace.warnings,
-                *system.warnings,
-                *([_RECORDED] if policy.recorded else []),
-                *self.timer.warnings(),
-                *memory_warnings(self._memory, system.accelerator),
-                *self._routings(policy.scheduler, policy.chunks).why_no_gain(used),
-            ],
-        )
-        return Replayed(policy, self._network, runner.program, outcome, pace.rank_class, figures)
+            runner = runners.of(count, None, overlaps=False)
+            outcome, bounds = (
+                runner.run_as_recorded(routings),
+                recorded_lower_bounds(runner.program),
+            )
+            return measured(policy, routings, runner.program, outcome, bounds)
+        overlaps = policy.fusion.launch.overlaps_forward
+        runner = runners.of(count, routings if detail is Detail.FIGURES else None, overlaps)
+        _check_sizes_known(runner.program)
+        if ends is not None:
+            buckets = buckets_with_ends(runner.fusible(routings, policy.streams), ends)
+        elif policy.plan:
+            buckets = planned_buckets(policy, runner, routings)
+        else:
+            buckets = runner.buckets(policy, routings)
+        outcome = runner.run(buckets, policy, routings)
+        return measured(policy, routings, runner.program, outcome, runners.bounds(count))
 
 
 def time_collective(
@@ -234,18 +213,18 @@ def time_collective(
         system.dimensions[i].bandwidth_bytes_per_s for i in span.dimensions
     )
     bound_s = size_bytes * network.least_s_per_byte(kind, span)
-    total_bytes = sum(sent_bytes(routing, len(system.dimensions)))
+    sent = sent_bytes(routing, len(system.dimensions))
     return CollectiveFigures(
         time_s=time_s,
-        lower_bound_s=_at_most(bound_s, time_s),
-        utilization=total_bytes / capacity_bytes if capacity_bytes else 0.0,
+        lower_bound_s=at_most(bound_s, time_s),
+        utilization=sum(sent) / capacity_bytes if capacity_bytes else 0.0,
         kind=kind.value,
         bytes=size_bytes,
         system=system.name,
         ranks=system.ranks,
         scheduler=policy.scheduler,
         chunks=len(routing.chunks),
-        dimensions=dimension_use(system, [[routing]], time_s),
+        dimensions=dimension_use(system, sent, time_s),
         warnings=[*system.warnings, *routings.why_no_gain([(kind, size_bytes, span)])],
     )
 
@@ -257,12 +236,3 @@ def _check_sizes_known(program: Program) -> None:
                 f"{label(node)} has no size in the trace, so only --recorded can replay it. "
                 "For sizes, profile with record_shapes=True."
             )
-
-
-def _rate(amount: float | None, time_s: float) -> float | None:
-    return amount / time_s if amount is not None and time_s else None
-
-
-def _at_most(bound_s: float, time_s: float) -> float:
-    """A bound that is met can exceed the time by rounding. Any more than that stays visible."""
-    return time_s if time_s < bound_s < time_s * (1 + 1e-9) else bound_s

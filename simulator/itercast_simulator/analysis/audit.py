@@ -9,7 +9,7 @@ from itercast_schemas.nodes import Collective, Compute, Phase, label
 from itercast_schemas.trace import Graph, Trace
 from itercast_simulator.compute.timer import ComputeTimer
 from itercast_simulator.network import network_of
-from itercast_simulator.program.builder import build_program
+from itercast_simulator.program.builder import build_program, templates_of
 from itercast_simulator.program.grid import RankGrid
 from itercast_simulator.program.placement import place
 from itercast_simulator.system.model import Dimension, System
@@ -49,7 +49,8 @@ def _match_ranks(trace: Trace) -> None:
         name="any", topology="switch", size=ranks, bandwidth_bytes_per_s=1, latency_s=0
     )
     grid = RankGrid(trace.layout, network_of(System(dimensions=(flat,))))
-    build_program(trace, grid, place(trace, grid, {}, fold=True), _NoTimer(None))
+    classes = place(trace, grid, {}, fold=True)
+    build_program(trace, grid, classes, templates_of(trace, classes, _NoTimer(None)))
 
 
 def _not_waited_for(graph: Graph) -> list[Collective]:

@@ -18,7 +18,6 @@ _TIE_DIGITS = 9
 
 class Breakdown(NamedTuple):
     rank_class: int
-    iteration_s: float
     compute_s: float
     exposed_s: dict[str, float]
     """By group, or for messages by axis."""
@@ -26,11 +25,6 @@ class Breakdown(NamedTuple):
     @property
     def exposed_comm_s(self) -> float:
         return fsum(self.exposed_s.values())
-
-    @property
-    def idle_s(self) -> float:
-        idle_s = self.iteration_s - self.compute_s - self.exposed_comm_s
-        return idle_s if idle_s > self.iteration_s * 10**-_TIE_DIGITS else 0.0
 
 
 def pace_setter(program: Program, outcome: Outcome) -> Breakdown:
@@ -42,6 +36,19 @@ def pace_setter(program: Program, outcome: Outcome) -> Breakdown:
         return round(time_s / iteration_s, _TIE_DIGITS) if iteration_s else 0.0
 
     return max(last, key=lambda each: (share(each.compute_s), share(each.exposed_comm_s)))
+
+
+def slack_s(program: Program, outcome: Outcome) -> list[float]:
+    """How long before the iteration's end each class is done. Overlapping ones are never done."""
+    if outcome.iterations > 1:
+        return [0.0] * len(program.calls)
+    ends_s = outcome.run.task_end_s
+    return [outcome.iteration_s - max(ends_s[c.task] for c in calls) for calls in program.calls]
+
+
+def idle_s(iteration_s: float, compute_s: float, exposed_comm_s: float) -> float:
+    rest_s = iteration_s - compute_s - exposed_comm_s
+    return rest_s if rest_s > iteration_s * 10**-_TIE_DIGITS else 0.0
 
 
 def by_parallelism(exposed_s: dict[str, float], layout: Layout) -> dict[str, float]:
@@ -59,12 +66,9 @@ def by_parallelism(exposed_s: dict[str, float], layout: Layout) -> dict[str, flo
 
 
 def _breakdown(program: Program, outcome: Outcome, number: int) -> Breakdown:
-    lane_of, run, window = program.tasks.lane, outcome.run, outcome.windows[number]
-    tasks = [call.task for call in program.calls[number] if lane_of[call.task] != NO_LANE]
-    # Host work leaves the device idle. It counts only where there is no device.
-    tasks = [task for task in tasks if lane_of[task] not in program.host_lanes] or tasks
-    tasks = [n * outcome.stride + task for n in range(outcome.iterations) for task in tasks]
-    gaps = _gaps([(run.task_start_s[task], run.task_end_s[task]) for task in tasks], window)
+    run, window = outcome.run, outcome.windows[number]
+    busy, summarized = _busy_and_summarized(program, outcome, number)
+    gaps = _gaps(busy, window)
     firsts = [operation.exchanges[0] for operation in outcome.one_iteration] * outcome.iterations
     communicating = [
         (run.operation_start_s[place], run.operation_end_s[place], first.group)
@@ -74,8 +78,37 @@ def _breakdown(program: Program, outcome: Outcome, number: int) -> Breakdown:
     # A window can hold several periods.
     scale = outcome.iteration_s / (window[1] - window[0]) if window[1] > window[0] else 1.0
     compute_s = scale * fsum(end_s - start_s for start_s, end_s in _gaps(gaps, window))
-    exposed_s = {group: scale * time_s for group, time_s in _exposed_s(gaps, communicating).items()}
-    return Breakdown(number, outcome.iteration_s, compute_s, exposed_s)
+    exposed_s = {
+        group: scale * time_s
+        for group, time_s in _exposed_s(gaps, communicating + summarized).items()
+    }
+    return Breakdown(number, compute_s, exposed_s)
+
+
+def _busy_and_summarized(
+    program: Program, outcome: Outcome, number: int
+) -> tuple[list[_Interval], list[tuple[float, float, str]]]:
+    """When a class computes, and when the collectives of its summarized steps are under way."""
+    lane_of, run, first_lane = program.tasks.lane, outcome.run, program.first_lanes[number]
+    on_lane: dict[int, list[_Interval]] = defaultdict(list)
+    collectives = []
+    for first in (n * outcome.stride for n in range(outcome.iterations)):
+        for task in (call.task for call in program.calls[number]):
+            on_lane[lane_of[task]].append(
+                (run.task_start_s[first + task], run.task_end_s[first + task])
+            )
+        for summary, anchors in program.summarized[number]:
+            at_s = [run.task_end_s[first + task] for task in anchors]
+            for anchor, start_s, end_s, lane in summary.compute:
+                on_lane[first_lane + lane].append((at_s[anchor] + start_s, at_s[anchor] + end_s))
+            collectives += [
+                (at_s[n] + a, at_s[n] + b, group) for n, a, b, group in summary.collectives
+            ]
+    lanes = on_lane.keys() - {NO_LANE}
+    # Host work leaves the device idle. It counts only where there is no device.
+    return [
+        each for lane in lanes - program.host_lanes or lanes for each in on_lane[lane]
+    ], collectives
 
 
 def _gaps(intervals: Iterable[_Interval], window: _Interval) -> list[_Interval]:

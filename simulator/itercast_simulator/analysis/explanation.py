@@ -1,15 +1,18 @@
 """Says where an iteration's time goes, and what faster parts would gain."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
+from math import fsum
 
 from itercast_schemas.tolerance import is_less
 from itercast_schemas.trace import Trace
 from itercast_simulator.analysis.critical_path import PathStep, critical_path, issued_s
+from itercast_simulator.analysis.figures import Simulated
+from itercast_simulator.analysis.jump import Jump
 from itercast_simulator.analysis.labels import kind_of, name_of, stretches
-from itercast_simulator.analysis.replayed import Replayed
+from itercast_simulator.analysis.measures import Replayed
 from itercast_simulator.analysis.results import CollectiveTerms, Explanation, PathPart, WhatIf
 from itercast_simulator.analysis.totals import cut_path, telling_depth
 from itercast_simulator.analysis.traffic import operations_of
@@ -18,27 +21,23 @@ from itercast_simulator.network.routing import Routing
 from itercast_simulator.system.model import System
 
 _BOTTLENECK_SPEEDUP = 1.01
+_Parts = dict[tuple[str, str], float]
+"""The time on the critical path, by kind and name."""
 
 
 def explain(
-    trace: Trace, replayed: Replayed, time_on_s: Callable[[System, Speeds], float]
+    trace: Trace, simulated: Simulated, time_on_s: Callable[[System, Speeds], float]
 ) -> Explanation:
     """`time_on_s` replays the same trace and policy on another system."""
-    outcome = replayed.outcome
-    window = outcome.windows[replayed.pace_class]
-    steps = list(critical_path(outcome, window))
-    # A window can hold several periods.
-    scale = outcome.iteration_s / (window[1] - window[0]) if steps else 0.0
-    parts_s: dict[tuple[str, str], float] = defaultdict(float)
-    for kind, name, time_s in _path_parts(trace, replayed, steps, window[0]):
-        parts_s[kind, name] += scale * time_s
-    critical_s: dict[int, float] = defaultdict(float)
-    for step in (step for step in steps if step.kind == "operation"):
-        critical_s[step.number % len(outcome.one_iteration)] += scale * _time_s(step, window[0])
+    figures, replayed, jump = simulated
+    parts_s, terms = _path_and_terms(trace, replayed)
+    if jump:
+        shorter_s, fewer = _path_and_terms(trace, jump.shorter)
+        parts_s, terms = _jumped_path(jump, shorter_s, parts_s), _jumped_terms(jump, fewer, terms)
 
     def what_if(doubled: str, system: System, speeds: Speeds) -> WhatIf:
         time_s = time_on_s(system, speeds)
-        speedup = outcome.iteration_s / time_s if time_s else 1.0
+        speedup = figures.iteration_s / time_s if time_s else 1.0
         return WhatIf(doubled=doubled, iteration_s=time_s, speedup=speedup)
 
     networks = {
@@ -51,7 +50,7 @@ def explain(
             PathPart(kind=kind, name=name, time_s=time_s)
             for (kind, name), time_s in sorted(parts_s.items(), key=lambda each: -each[1])
         ],
-        collectives=list(_collective_terms(replayed, critical_s)),
+        collectives=terms,
         bottleneck=best if best and networks[best].speedup >= _BOTTLENECK_SPEEDUP else None,
         what_ifs=[
             *networks.values(),
@@ -61,6 +60,46 @@ def explain(
             ),
         ],
     )
+
+
+def _path_and_terms(trace: Trace, replayed: Replayed) -> tuple[_Parts, list[CollectiveTerms]]:
+    outcome = replayed.outcome
+    window = outcome.windows[replayed.pace_class]
+    steps = list(critical_path(outcome, window))
+    # A window can hold several periods.
+    scale = outcome.iteration_s / (window[1] - window[0]) if steps else 0.0
+    parts_s: _Parts = defaultdict(float)
+    for kind, name, time_s in _path_parts(trace, replayed, steps, window[0]):
+        parts_s[kind, name] += scale * time_s
+    critical_s: dict[int, float] = defaultdict(float)
+    for step in (step for step in steps if step.kind == "operation"):
+        critical_s[step.number % len(outcome.one_iteration)] += scale * _time_s(step, window[0])
+    return parts_s, list(_collective_terms(replayed, critical_s))
+
+
+def _jumped_path(jump: Jump, shorter_s: _Parts, longer_s: _Parts) -> _Parts:
+    """Where two ways tie, the runs may take different ones, so a part can seem to shrink."""
+    gains_s = {key: max(0.0, time_s - shorter_s[key]) for key, time_s in longer_s.items()}
+    scale = jump.added_s / (fsum(gains_s.values()) or 1)
+    return {key: time_s + scale * gains_s[key] for key, time_s in longer_s.items()}
+
+
+def _jumped_terms(
+    jump: Jump, shorter: list[CollectiveTerms], longer: list[CollectiveTerms]
+) -> list[CollectiveTerms]:
+    """Of those with one name, the middle ones stand for the cycles that were not run."""
+    fewer = Counter(each.name for each in shorter)
+    named: dict[str, list[CollectiveTerms]] = defaultdict(list)
+    for each in longer:
+        named[each.name].append(each)
+    found = []
+    for name, calls in named.items():
+        first, end = fewer[name] // 2, len(calls) - (fewer[name] + 1) // 2
+        end = end if end > first else 0
+        found += calls[: min(first, end)]
+        found += (replace(each, count=1 + jump.cycles) for each in calls[first:end])
+        found += (replace(each, issued_s=each.issued_s + jump.added_s) for each in calls[end:])
+    return sorted(found, key=lambda each: each.issued_s)
 
 
 def _time_s(step: PathStep, from_s: float) -> float:

@@ -1,9 +1,12 @@
 """Named stretches of time, and ways to make them fewer."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from itercast_schemas.tolerance import is_less
+
+STEADY_STATE = "steady state"
 
 
 class Interval(NamedTuple):
@@ -70,8 +73,33 @@ def _merged(group: list[Interval]) -> Interval:
         start_s=max(group[0].start_s, end_s - sum(interval.time_s for interval in group)),
         end_s=end_s,
         size_bytes=sum(interval.size_bytes for interval in group),
-        merged=len(group),
+        merged=sum(interval.merged for interval in group),
     )
+
+
+def with_gap(
+    intervals: list[Interval],
+    fewer: list[Interval],
+    at_s: float,
+    gap_s: float,
+    times: int,
+    pieces: int,
+) -> list[Interval]:
+    """Inserts a gap, in which what `intervals` have more than `fewer` happens so many times."""
+    before = (each.between(0.0, at_s) for each in intervals)
+    after = (each.between(at_s, math.inf) for each in intervals)
+    shift_s, piece_s = at_s + gap_s, gap_s / pieces
+    moved = [e._replace(start_s=e.start_s + shift_s, end_s=e.end_s + shift_s) for e in after if e]
+
+    def gain(of: Callable[[Interval], float]) -> float:
+        return max(0.0, times * (sum(map(of, intervals)) - sum(map(of, fewer))) / pieces)
+
+    busy_s, count = min(piece_s, gain(lambda each: each.time_s)), gain(lambda each: each.merged)
+    category = intervals[len(intervals) // 2].category if intervals else ""
+    rest = (STEADY_STATE, category, gain(lambda each: each.size_bytes), math.ceil(count))
+    starts_s = (at_s + place * piece_s for place in range(pieces if count else 0))
+    filled = [Interval(start_s, start_s + busy_s, *rest) for start_s in starts_s]
+    return [*filter(None, before), *(each for each in filled if each.time_s), *moved]
 
 
 def utilization(

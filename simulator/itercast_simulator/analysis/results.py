@@ -63,6 +63,8 @@ class CollectiveTerms:
     transfer_s: float
     critical_s: float
     """How much of it lies on the critical path."""
+    count: int = 1
+    """How many it stands for. In a long steady state, one cycle's stand for those of all."""
 
 
 @dataclass(frozen=True, kw_only=True)

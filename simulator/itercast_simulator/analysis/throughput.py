@@ -1,27 +1,28 @@
 """How much useful work an iteration does."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from itercast_schemas.nodes import MATRIX_KINDS, Compute, Cost, Phase
-from itercast_schemas.trace import Graph, Trace
+from itercast_schemas.nodes import MATRIX_KINDS, Compute, Cost, Node, Phase
+from itercast_schemas.trace import Trace
 from itercast_simulator.analysis.totals import with_runs
 from itercast_simulator.compute.peaks import peak_flops_per_s
+from itercast_simulator.program.micro_batches import MicroBatches
 from itercast_simulator.system.model import Accelerator, System
 
 
 class Work(NamedTuple):
     """For one iteration. None where the trace or the system does not tell."""
 
-    micro_batches: int
     samples: int | None
     tokens: int | None
     at_peak_s: float | None
     """The mean time that a rank's matrix products, less recomputation, need at the peak rate."""
 
 
-def work_of(trace: Trace, system: System) -> Work:
-    batches = 1 + max(step.micro_batch or 0 for step in trace.graphs[0].schedule)
+def work_of(trace: Trace, micro_batches: MicroBatches, system: System) -> Work:
+    batches = micro_batches.count
     replicas = trace.layout.replicas_at(system.ranks)
     samples, tokens = (
         None if count is None or replicas is None else count * batches * replicas
@@ -31,13 +32,14 @@ def work_of(trace: Trace, system: System) -> Work:
     if system.accelerator:
         graph_of = trace.layout.graph_of
         for graph, ranks in Counter(graph_of).items():
-            at_peak_s += _at_peak_s(trace.graphs[graph], system.accelerator) * ranks / len(graph_of)
-    return Work(batches, samples, tokens, at_peak_s or None)
+            runs = with_runs(trace.graphs[graph], batches if micro_batches.pipeline else None)
+            at_peak_s += _at_peak_s(runs, system.accelerator) * ranks / len(graph_of)
+    return Work(samples, tokens, at_peak_s or None)
 
 
-def _at_peak_s(graph: Graph, accelerator: Accelerator) -> float:
+def _at_peak_s(nodes: Iterable[tuple[Node, int]], accelerator: Accelerator) -> float:
     runs: Counter[Cost] = Counter()
-    for node, count in with_runs(graph):
+    for node, count in nodes:
         if isinstance(node, Compute) and node.cost.kind in MATRIX_KINDS:
             runs[node.cost] += 0 if node.phase is Phase.RECOMPUTE else count
     return sum(n * cost.flops / peak_flops_per_s(cost, accelerator) for cost, n in runs.items())

@@ -1,16 +1,26 @@
 """One iteration as tracks of intervals, from 0, in a bounded size."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
+from types import MappingProxyType
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from itercast_schemas.trace import Trace
-from itercast_simulator.analysis.intervals import Interval, coalesced, in_rows, joined, utilization
+from itercast_simulator.analysis.figures import Simulated
+from itercast_simulator.analysis.intervals import (
+    Interval,
+    coalesced,
+    in_rows,
+    joined,
+    utilization,
+    with_gap,
+)
+from itercast_simulator.analysis.jump import Jump
 from itercast_simulator.analysis.labels import name_of, stretches
-from itercast_simulator.analysis.replayed import Replayed
+from itercast_simulator.analysis.measures import Replayed
 from itercast_simulator.engine.loop import run
 from itercast_simulator.engine.tasks import NO_LANE
 from itercast_simulator.network.model import Flow
@@ -26,6 +36,8 @@ class Track(NamedTuple):
     name: str
     intervals: list[Interval]
     """In order, and none overlaps another."""
+    of: str = ""
+    """The stream or dimension, which has further tracks where its intervals overlap."""
 
 
 class Arrow(NamedTuple):
@@ -41,7 +53,7 @@ class RankTimeline(NamedTuple):
     rank: int
     tracks: list[Track]
     arrows: list[Arrow]
-    utilization: dict[str, list[float]]
+    utilization: Mapping[str, list[float]] = MappingProxyType({})
     """By dimension, in BINS equal parts of the iteration."""
 
 
@@ -54,7 +66,7 @@ class Timeline(NamedTuple):
 
 def timeline_of(
     trace: Trace,
-    replayed: Replayed,
+    simulated: Simulated,
     most_ranks: int,
     most_intervals: int,
     most_in_full: int | None = None,
@@ -64,6 +76,7 @@ def timeline_of(
     It always has the rank that sets the pace. Beside more than `most_in_full` ranks, only that one
     has all its tracks, and the others their compute.
     """
+    figures, replayed, jump = simulated
     count, pace, notes = len(replayed.program.classes), replayed.pace_class, []
     shown = list(range(count))
     if count > most_ranks:
@@ -71,23 +84,59 @@ def timeline_of(
             {pace, *(place * count // (most_ranks - 1) for place in range(most_ranks - 1))}
         )
         notes.append(f"The timeline shows {len(shown)} of {count:,} rank classes.")
-    drawer, time_s = _Drawer(trace, replayed), replayed.outcome.iteration_s
-    if most_in_full is None or len(shown) <= most_in_full:
-        drawn = ((drawer.rank_timeline(number), 1 / len(shown)) for number in shown)
-    else:
-        drawn = (
-            (drawer.rank_timeline(n), 0.5)
-            if n == pace
-            else (drawer.compute_only(n), 0.5 / len(shown))
-            for n in shown
-        )
+    drawer, time_s = _Drawer(trace, replayed), figures.iteration_s
+    shorter = _Drawer(trace, jump.shorter) if jump else None
+    is_crowded = most_in_full is not None and len(shown) > most_in_full
+
+    def drawn(number: int) -> tuple[RankTimeline, float]:
+        """With its share of the intervals."""
+        draw = _Drawer.compute_only if is_crowded and number != pace else _Drawer.rank_timeline
+        rank = draw(drawer, number)
+        if jump and shorter:
+            rank = _with_jump(rank, draw(shorter, number), jump)
+        if not is_crowded:
+            return rank, 1 / len(shown)
+        return rank, 0.5 if number == pace else 0.5 / len(shown)
+
+    if jump:
+        notes.append("The timeline spreads the micro-batches of the steady state evenly.")
     ranks, is_coarse = [], False
-    for rank, share in drawn:
+    for rank, share in map(drawn, shown):
         tracks = _thinned(rank.tracks, time_s, int(share * most_intervals))
         is_coarse |= tracks is not rank.tracks
-        ranks.append(rank._replace(tracks=tracks))
+        ranks.append(rank._replace(tracks=tracks, utilization=_utilization(rank, replayed, time_s)))
     notes += ["The timeline merges short spans, and keeps their total time."] * is_coarse
     return Timeline(time_s, ranks, notes)
+
+
+def _utilization(rank: RankTimeline, replayed: Replayed, time_s: float) -> dict[str, list[float]]:
+    sent: dict[str, list[Interval]] = defaultdict(list)
+    for track in (track for track in rank.tracks if track.kind == "dimension"):
+        sent[track.of] += track.intervals
+    return {
+        each.name: utilization(sent[each.name], time_s, BINS, each.bandwidth_bytes_per_s)
+        for each in replayed.network.system.dimensions
+        if each.name in sent
+    }
+
+
+def _with_jump(longer: RankTimeline, shorter: RankTimeline, jump: Jump) -> RankTimeline:
+    """Opens a gap in the middle, and fills it with what each track gains by the jump."""
+    whole_s, gap_s = jump.longer.outcome.iteration_s, jump.added_s
+    before = {(track.kind, track.name): track.intervals for track in shorter.tracks}
+    tracks = []
+    for track in longer.tracks:
+        fewer = before.get((track.kind, track.name), [])
+        widened = with_gap(track.intervals, fewer, whole_s / 2, gap_s, jump.cycles, BINS)
+        tracks.append(track._replace(intervals=widened))
+
+    def moved_s(time_s: float) -> float:
+        return time_s + gap_s * (time_s >= whole_s / 2)
+
+    arrows = [
+        a._replace(ready_s=moved_s(a.ready_s), start_s=moved_s(a.start_s)) for a in longer.arrows
+    ]
+    return longer._replace(tracks=tracks, arrows=arrows)
 
 
 def _thinned(tracks: list[Track], time_s: float, most_intervals: int) -> list[Track]:
@@ -118,14 +167,14 @@ class _Drawer:
 
     def compute_only(self, number: int) -> RankTimeline:
         tracks = [track for track in self._lane_tracks(number) if track.kind == "compute"]
-        return RankTimeline(self._replayed.program.classes[number].rank, tracks, [], {})
+        return RankTimeline(self._replayed.program.classes[number].rank, tracks, [])
 
     def rank_timeline(self, number: int) -> RankTimeline:
         streams: dict[str, list[Interval]] = defaultdict(list)
         dimensions = self._replayed.network.system.dimensions
         ports: list[list[Interval]] = [[] for _ in dimensions]
         arrows: list[Arrow] = []
-        outcome, run, time_s = self._outcome, self._outcome.run, self._outcome.iteration_s
+        outcome, run = self._outcome, self._outcome.run
         for place, operation in enumerate(outcome.operations):
             if number not in operation.senders:
                 continue
@@ -162,10 +211,6 @@ class _Drawer:
                 ),
             ],
             arrows=arrows[:: len(arrows) // _MOST_ARROWS + 1],
-            utilization={
-                each.name: utilization(intervals, time_s, BINS, each.bandwidth_bytes_per_s)
-                for each, intervals in used
-            },
         )
 
     def _lane_tracks(self, number: int) -> Iterator[Track]:
@@ -221,4 +266,4 @@ class _Drawer:
 def _tracks(kind: str, name: str, intervals: list[Interval]) -> Iterator[Track]:
     """Spans that overlap go on further tracks."""
     for number, row in enumerate(in_rows(intervals) or [[]], start=1):
-        yield Track(kind, name if number == 1 else f"{name} ({number})", row)
+        yield Track(kind, name if number == 1 else f"{name} ({number})", row, name)

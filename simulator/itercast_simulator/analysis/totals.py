@@ -130,9 +130,11 @@ def _gradients(graph: Graph) -> list[Collective]:
     return [n for n in graph.nodes if isinstance(n, Collective) and n.gradient and not n.divided_by]
 
 
-def with_runs(graph: Graph) -> Iterator[tuple[Node, int]]:
-    """Each node, and how often an iteration runs it."""
+def with_runs(graph: Graph, micro_batches: int | None = None) -> Iterator[tuple[Node, int]]:
+    """Each node, and how often an iteration runs it: as scheduled, or with that many."""
     steps = Counter(step.segment for step in graph.schedule)
+    for step in graph.schedule if micro_batches else ():
+        steps[step.segment] = 1 if step.micro_batch is None else micro_batches or 1
     for node in graph.nodes:
         if isinstance(node, Collective) and node.once_per_step:
             yield node, 1

@@ -1,11 +1,13 @@
 """Reads a run's buckets and traffic off its outcome."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from math import fsum
 
 from itercast_simulator.analysis.results import Bucket, DimensionUse
 from itercast_simulator.network.routing import Routing, sent_bytes
+from itercast_simulator.program.program import Program
+from itercast_simulator.replay.routings import Routings
 from itercast_simulator.replay.runner import Outcome
 from itercast_simulator.system.model import System
 
@@ -49,39 +51,37 @@ def buckets_of(outcome: Outcome, operations: list[int]) -> list[Bucket]:
     return buckets
 
 
-def routings_by_sender(outcome: Outcome) -> Iterable[list[Routing]]:
-    """What each class sends in the iteration that is shown."""
-    found: dict[int, list[Routing]] = defaultdict(list)
-    for number, operation in enumerate(
-        outcome.one_iteration, start=outcome.shown * len(outcome.one_iteration)
-    ):
-        routing = outcome.routing_of(number)
-        for sender in operation.senders:
-            found[sender].append(routing)
-    return found.values()
+def most_sent_bytes(program: Program, outcome: Outcome, routings: Routings) -> list[float]:
+    """For each dimension, by the class that sends the most into it in the iteration shown."""
+    dimensions = len(routings.network.system.dimensions)
+    sent: dict[int, list[float]] = {}
+    counts: list[Counter[int]] = [Counter() for _ in program.classes]
+
+    def add(routing: Routing, senders: Iterable[int], count: int) -> None:
+        if id(routing) not in sent:
+            sent[id(routing)] = sent_bytes(routing, dimensions)
+        for sender in senders:
+            counts[sender][id(routing)] += count
+
+    first = outcome.shown * len(outcome.one_iteration)
+    for number, operation in enumerate(outcome.one_iteration, start=first):
+        add(outcome.routing_of(number), operation.senders, 1)
+    for number in range(len(counts)):
+        for collective, count in program.summarized_sent(number).items():
+            add(routings.of(*collective), [number], count)
+    return [
+        max(fsum(count * sent[key][index] for key, count in own.items()) for own in counts)
+        for index in range(dimensions)
+    ]
 
 
-def dimension_use(
-    system: System, by_sender: Iterable[list[Routing]], time_s: float
-) -> list[DimensionUse]:
-    """Each dimension's load on the rank that sends the most into it."""
-    distinct: dict[int, Routing] = {}
-    counts = []
-    for routings in by_sender:
-        distinct.update(zip(map(id, routings), routings, strict=True))
-        counts.append(Counter(map(id, routings)))
-    sent = {key: sent_bytes(routing, len(system.dimensions)) for key, routing in distinct.items()}
-    uses = []
-    for index, dimension in enumerate(system.dimensions):
-        totals = (fsum(count * sent[key][index] for key, count in own.items()) for own in counts)
-        total_bytes = max(totals, default=0.0)
-        capacity_bytes = time_s * dimension.bandwidth_bytes_per_s
-        uses.append(
-            DimensionUse(
-                name=dimension.name,
-                size=dimension.size,
-                bytes=round(total_bytes),
-                utilization=total_bytes / capacity_bytes if capacity_bytes else 0.0,
-            )
+def dimension_use(system: System, totals_bytes: list[float], time_s: float) -> list[DimensionUse]:
+    return [
+        DimensionUse(
+            name=each.name,
+            size=each.size,
+            bytes=round(total_bytes),
+            utilization=total_bytes / (time_s * each.bandwidth_bytes_per_s) if time_s else 0.0,
         )
-    return uses
+        for each, total_bytes in zip(system.dimensions, totals_bytes, strict=True)
+    ]

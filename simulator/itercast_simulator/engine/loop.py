@@ -120,6 +120,8 @@ class _Engine:
         if task in self._operations_of:
             for number in self._operations_of[task]:
                 self._count_part(number)
+        elif duration_s := self._graph.duration_s[task]:
+            self._clock.call_at(self._clock.now_s + duration_s, self._ended.append, task)
         else:
             self._ended.append(task)
 

@@ -14,7 +14,7 @@ NO_LANE = -1
 class TaskGraph:
     """Tasks in columns. Within a lane, a lower number is earlier in program order.
 
-    A task without a lane ends with its operation, or at once if it belongs to none.
+    A task without a lane ends with its operation, or after its duration if it belongs to none.
     """
 
     duration_s: list[float] = field(default_factory=list)

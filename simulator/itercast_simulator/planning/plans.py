@@ -34,8 +34,8 @@ def _places_of(program: Program) -> dict[int, _Place]:
     return {each.task: _place_of(each, program, by_batch) for each in gradients}
 
 
-def plan_of(outcome: Outcome, runner: Runner, policy: Policy, system: System, model: str) -> Plan:
-    launch, run, places = policy.fusion.launch, outcome.run, _places_of(runner.program)
+def plan_of(outcome: Outcome, program: Program, policy: Policy, system: System) -> Plan:
+    launch, run, places = policy.fusion.launch, outcome.run, _places_of(program)
     buckets: dict[int, PlannedBucket] = {}
     planned_for: dict[_Place, int | None] = {}
     routes: dict[int, tuple[PlannedChunks, ...]] = {}
@@ -64,7 +64,6 @@ def plan_of(outcome: Outcome, runner: Runner, policy: Policy, system: System, mo
             queue=routing.queue,
         )
     return Plan(
-        model=model,
         system=f"{system.name}, {system.ranks} ranks",
         fusion=policy.fusion_name,
         scheduler=policy.scheduler,

@@ -25,6 +25,9 @@ from itercast_simulator.replay.runner import Outcome, Runner
 _Ends = tuple[tuple[int, ...], ...]
 """For each fusible set, the last gradient of every bucket but the final one."""
 
+Ends = dict[Hashable, tuple[int, ...]]
+"""The same by the key of each set."""
+
 _STREAM_COUNTS = (1, 2, 4)
 # Further streams hide some of a bucket's start-up time and, below full efficiency, of its sending.
 _MIMICKED_SHARES = ((0.5, 1.0), (0.1, 1.0), (0.5, 0.75), (1.0, 1.0))
@@ -34,14 +37,12 @@ _CLOSE_ENOUGH = 1 + 1e-4
 
 class Found(NamedTuple):
     policy: Policy
-    ends: dict[Hashable, tuple[int, ...]] | None
-    """By the key of each fusible set. None if the policy's own rule makes the buckets."""
+    ends: Ends | None
+    """None if the policy's own rule makes the buckets."""
     outcome: Outcome
 
 
-def buckets_with_ends(
-    fusible: list[Fusible], ends: dict[Hashable, tuple[int, ...]]
-) -> list[Bucket]:
+def buckets_with_ends(fusible: list[Fusible], ends: Ends) -> list[Bucket]:
     return [
         bucket
         for each in fusible
@@ -50,8 +51,6 @@ def buckets_with_ends(
 
 
 class Search:
-    """Its runners must be folded ones."""
-
     def __init__(
         self, runner_for: Callable[[Launch], Runner], routings: Routings, policy: Policy
     ) -> None:
@@ -89,13 +88,16 @@ class Search:
         ]
 
     def _fusible(self, streams: int) -> list[Fusible]:
-        return self._runner.fusible(self._routings, streams)
+        """Of the sets that share a key, and so their buckets, the one that is ready last."""
+        every = self._runner.fusible(self._routings, streams)
+        last = {each.key: each for each in sorted(every, key=lambda f: f.request.ready_s[-1])}
+        return [last[key] for key in dict.fromkeys(each.key for each in every)]
 
     def _judge(
         self,
         policy: Policy,
         buckets: list[Bucket],
-        ends: dict[Hashable, tuple[int, ...]] | None = None,
+        ends: Ends | None = None,
     ) -> Outcome:
         """A later candidate must be faster, so ties go to simpler plans on fewer streams."""
         outcome = self._runner_for(policy.fusion.launch).run(buckets, policy, self._routings)
@@ -114,6 +116,7 @@ class Search:
     def _improve(self, streams: int, seeds: Sequence[_Ends], budget: int) -> None:
         """Best first: always try the next neighbour of the fastest plan that has any left."""
         policy, fusible = replace(self._policy, asked_streams=streams), self._fusible(streams)
+        every = self._runner.fusible(self._routings, streams)
         frontier: list[tuple[float, int, Iterator[_Ends]]] = []
         seen: set[_Ends] = set()
         serial = count()
@@ -122,7 +125,7 @@ class Search:
             seen.add(ends)
             by_key = {each.key: its_ends for each, its_ends in zip(fusible, ends, strict=True)}
             known = self._routings.routed_hops
-            outcome = self._judge(policy, buckets_with_ends(fusible, by_key), by_key)
+            outcome = self._judge(policy, buckets_with_ends(every, by_key), by_key)
             # Rounded, so that the order of ties does not depend on the units.
             key = round(outcome.iteration_s / (self._runner.lower_bound_s or 1), 9)
             heappush(frontier, (key, next(serial), _neighbours(ends, fusible)))

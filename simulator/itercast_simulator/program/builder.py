@@ -1,7 +1,7 @@
 """Builds a program: unrolls each class's schedule, and joins the classes where they talk."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from itertools import compress
 
 from itercast_schemas.cycles import describe_waiting, find_cycle
@@ -9,10 +9,8 @@ from itercast_schemas.errors import ConfigError, TraceError
 from itercast_schemas.limits import MAX_TASKS
 from itercast_schemas.nodes import (
     Collective,
-    CollectiveKind,
     Compute,
     Message,
-    Node,
     Peer,
     Phase,
     Send,
@@ -27,26 +25,28 @@ from itercast_simulator.program.grid import RankGrid
 from itercast_simulator.program.placement import Communicator, RankClass
 from itercast_simulator.program.program import Exchange, Program
 from itercast_simulator.program.sparse_rows import with_gathered_rows
-from itercast_simulator.program.template import Item, build_template
+from itercast_simulator.program.summaries import StepSummary, size_of
+from itercast_simulator.program.teams import Team
+from itercast_simulator.program.template import Item, Template, build_template
 
-_Template = dict[int, list[Item]]
 # Sending class, receiving class, the way from the one to the other, tag.
 _Channel = tuple[int, int, Peer, int]
+# By segment, micro-batch and the place of the item.
+_Tasks = dict[int, dict[int | None, dict[int, int]]]
 
 
 def build_program(
     trace: Trace,
     grid: RankGrid,
     classes: list[RankClass],
-    timer: ComputeTimer,
-    unmerged: Phase | None = None,
+    templates: list[Template],
+    teams: Sequence[Team] = (),
 ) -> Program:
-    """The nodes of the phase `unmerged` each keep a task of their own."""
-    templates = _templates(trace, classes, timer, unmerged)
+    summarized = {number: team for team in teams for number in team.classes}
     task_count = sum(
-        len(template[step.segment])
-        for template, rank_class in zip(templates, classes, strict=True)
-        for step in trace.graphs[rank_class.graph].schedule
+        1 if number in summarized and place in summarized[number].summaries else len(items)
+        for number, (template, own) in enumerate(zip(templates, classes, strict=True))
+        for place, items in enumerate(template[s.segment] for s in trace.graphs[own.graph].schedule)
     )
     if task_count > MAX_TASKS:
         raise ConfigError(
@@ -55,36 +55,36 @@ def build_program(
         )
     unroller = _Unroller(grid, classes)
     for number, template in enumerate(templates):
-        unroller.add_class(number, trace.graphs[classes[number].graph], template)
+        team = summarized.get(number)
+        graph = trace.graphs[classes[number].graph]
+        unroller.add_class(number, graph, template, team.summaries if team else {})
+    for team in teams:
+        unroller.link_summaries(team)
     unroller.join_collectives()
     unroller.join_messages()
-    unroller.program.packing_s_per_byte = timer.packing_s_per_byte
     unroller.program.order = _topological_order(unroller.program)
     return unroller.program
 
 
-def _templates(
-    trace: Trace, classes: list[RankClass], timer: ComputeTimer, unmerged: Phase | None
-) -> list[_Template]:
-    known: dict[Hashable, _Template] = {}
+def templates_of(
+    trace: Trace, classes: list[RankClass], timer: ComputeTimer, unmerged: Phase | None = None
+) -> list[Template]:
+    """For each class. The nodes of the phase `unmerged` each keep an item of their own."""
+    known: dict[Hashable, Template] = {}
 
-    def template_of(rank_class: RankClass) -> _Template:
+    def template_of(rank_class: RankClass) -> Template:
         sizes, graph = rank_class.group_sizes, trace.graphs[rank_class.graph]
         speeds = [
             timer.speeds.host if lane.is_host else timer.speeds.device for lane in graph.lanes
         ]
 
         def times_s(nodes: list[Compute]) -> list[float]:
-            try:
-                found_s, speed = timer.times_s(nodes, sizes), speeds[nodes[0].lane]
-            except KeyError:
-                for node in (node for node in nodes if node.divided_by):
-                    _communicator(rank_class, node.divided_by, node)
-                raise
+            found_s, speed = timer.times_s(nodes, sizes), speeds[nodes[0].lane]
             return found_s if speed == 1 else [time_s / speed for time_s in found_s]
 
         key = (rank_class.graph, *sizes.items())
         if key not in known:
+            _check_groups(graph, rank_class)
             known[key] = build_template(with_gathered_rows(graph, sizes), times_s, unmerged)
             if timer.has_host(graph):
                 add_dispatch(known[key], graph, timer.launch_times_s)
@@ -93,13 +93,16 @@ def _templates(
     return [template_of(rank_class) for rank_class in classes]
 
 
-def _communicator(rank_class: RankClass, group: str, node: Node) -> Communicator:
-    if group not in rank_class.communicators:
-        raise TraceError(
-            f"rank {rank_class.rank}, {label(node)} uses the group {group!r}, "
-            "of which that rank is no member."
-        )
-    return rank_class.communicators[group]
+def _check_groups(graph: Graph, rank_class: RankClass) -> None:
+    for node in graph.nodes:
+        if type(node) is Compute and not node.divided_by:
+            continue
+        for group in filter(None, (getattr(node, "divided_by", ""), getattr(node, "group", ""))):
+            if group not in rank_class.communicators:
+                raise TraceError(
+                    f"rank {rank_class.rank}, {label(node)} uses the group {group!r}, "
+                    "of which that rank is no member."
+                )
 
 
 class _Unroller:
@@ -114,27 +117,58 @@ class _Unroller:
         self._sends: dict[_Channel, list[Call]] = defaultdict(list)
         self._receives: dict[_Channel, list[Call]] = defaultdict(list)
         self._channel_ranks: dict[_Channel, tuple[int, int]] = {}
+        # Of the summarized steps, by class and step.
+        self._message_tasks: dict[tuple[int, int], dict[int, int]] = {}
 
-    def add_class(self, number: int, graph: Graph, template: _Template) -> None:
+    def add_class(
+        self, number: int, graph: Graph, template: Template, summaries: dict[int, StepSummary]
+    ) -> None:
         first_lane = self._tasks.lane_count
+        self.program.first_lanes.append(first_lane)
         # The last lane is for the host's dispatch.
         on_host = [*(lane.is_host for lane in graph.lanes), True]
         self._tasks.lane_count += len(on_host)
         self.program.host_lanes.update(compress(range(first_lane, self._tasks.lane_count), on_host))
         last_batch = max(step.micro_batch or 0 for step in graph.schedule)
         calls: list[Call] = []
-        tasks_of: dict[int, dict[int | None, list[int]]] = defaultdict(dict)
-        for step in graph.schedule:
-            is_last = step.micro_batch in (None, last_batch)
-            step_calls = [
-                self._add_item(number, item, step, first_lane, is_last)
-                for item in template[step.segment]
-            ]
-            tasks_of[step.segment][step.micro_batch] = [call.task for call in step_calls]
+        steps = []
+        tasks_of: _Tasks = defaultdict(dict)
+        for at, step in enumerate(graph.schedule):
+            is_last, items = step.micro_batch in (None, last_batch), template[step.segment]
+            places = summaries[at].members[0].messages if at in summaries else range(len(items))
+            steps.append([items[place] for place in places])
+            step_calls = [self._add_item(number, it, step, first_lane, is_last) for it in steps[-1]]
+            tasks = dict(zip(places, (call.task for call in step_calls), strict=True))
+            tasks_of[step.segment][step.micro_batch] = tasks
+            if at in summaries:
+                self._message_tasks[number, at] = tasks
             calls += step_calls
         self.program.calls.append(calls)
-        self.program.steps.append([template[step.segment] for step in graph.schedule])
-        self._link_steps(graph, template, tasks_of)
+        self.program.steps.append(steps)
+        self.program.summarized.append([])
+        self.program.gates.append(gates := [self._tasks.add() for _ in range(len(steps) + 1)])
+        for at, step in enumerate(graph.schedule):
+            if at not in summaries:
+                self._link_step(step, template[step.segment], tasks_of, gates[at], gates[at + 1])
+
+    def link_summaries(self, team: Team) -> None:
+        tasks, gates = self._tasks, [self.program.gates[number] for number in team.classes]
+        for at, summary in team.summaries.items():
+            anchors = dict(
+                enumerate([*(own[at] for own in gates), *(own[at + 1] for own in gates)])
+            )
+            for number, member in zip(team.classes, summary.members, strict=True):
+                own = self._message_tasks[number, at]
+                anchors.update((anchor, own[place]) for place, anchor in member.messages.items())
+            listed = [anchors[n] if n in anchors else tasks.add() for n in range(summary.anchors)]
+            waits: dict[tuple[int, float], int] = {}
+            for first, wait_s, then in summary.edges:
+                if wait_s and (first, wait_s) not in waits:
+                    waits[first, wait_s] = tasks.add(duration_s=wait_s)
+                    tasks.link(listed[first], waits[first, wait_s])
+                tasks.link(waits.get((first, wait_s), listed[first]), listed[then])
+            for number, member in zip(team.classes, summary.members, strict=True):
+                self.program.summarized[number].append((member, listed))
 
     def _add_item(
         self, number: int, item: Item, step: Step, first_lane: int, is_last: bool
@@ -149,9 +183,7 @@ class _Unroller:
             return self._add_message(number, node, batch)
         if node.once_per_step and not is_last:
             return Call(rank, node, batch, self._tasks.add())
-        if node.divided_by:
-            _communicator(rank_class, node.divided_by, node)
-        communicator = _communicator(rank_class, node.group, node).number
+        communicator = rank_class.communicators[node.group].number
         shared, calls = self._shared_tasks[communicator], self._collectives[communicator, number]
         if len(calls) == len(shared):
             shared.append(self._tasks.add())
@@ -172,29 +204,25 @@ class _Unroller:
             self._channel_ranks.setdefault(channel, (other.rank, rank))
         return call
 
-    def _link_steps(
-        self, graph: Graph, template: _Template, tasks_of: dict[int, dict[int | None, list[int]]]
+    def _link_step(
+        self, step: Step, items: list[Item], tasks_of: _Tasks, gate: int, next_gate: int
     ) -> None:
-        link = self._tasks.link
-        gate = self._tasks.add()
-        self.program.starts.append(gate)
-        for step in graph.schedule:
-            tasks = tasks_of[step.segment][step.micro_batch]
-            next_gate = self._tasks.add()
-            link(gate, next_gate)
-            for item, task in zip(template[step.segment], tasks, strict=True):
-                for place in item.local_deps:
-                    link(tasks[place], task)
-                if not item.local_deps:
-                    link(gate, task)
-                if item.is_last_compute:
-                    link(task, next_gate)
-                for segment, place in item.outer_deps:
-                    runs = tasks_of[segment]
-                    same_batch = runs.get(step.micro_batch)
-                    for other in runs.values() if same_batch is None else [same_batch]:
+        link, tasks = self._tasks.link, tasks_of[step.segment][step.micro_batch]
+        link(gate, next_gate)
+        for item, task in zip(items, tasks.values(), strict=True):
+            for place in item.local_deps:
+                link(tasks[place], task)
+            if not item.local_deps:
+                link(gate, task)
+            if item.is_last_compute:
+                link(task, next_gate)
+            for segment, place in item.outer_deps:
+                runs = tasks_of[segment]
+                same_batch = runs.get(step.micro_batch)
+                # What a summary holds has ended with its step, which is an earlier one.
+                for other in runs.values() if same_batch is None else [same_batch]:
+                    if place in other:
                         link(other[place], task)
-            gate = next_gate
 
     def join_collectives(self) -> None:
         communicators = {c.number: c for each in self._classes for c in each.communicators.values()}
@@ -250,7 +278,7 @@ def _collective_exchange(
     return Exchange(
         task=call.task,
         kind=node.kind,
-        size_bytes=0 if node.kind is CollectiveKind.BARRIER else node.buffer_bytes(group_sizes),
+        size_bytes=size_of(node, group_sizes),
         span=communicator.span,
         senders=communicator.members,
         members=communicator.members,

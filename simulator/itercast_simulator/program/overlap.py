@@ -64,7 +64,7 @@ def repeated(program: Program, graphs: list[Relaxed], iterations: int) -> Repeat
     for number, calls in enumerate(program.calls):
         needed_by = graphs[program.classes[number].graph].needed_by
         first_run = {call.node.id: call.task for call in reversed(calls)}
-        edges.append((ends[number], stride + program.starts[number]))
+        edges.append((ends[number], stride + program.gates[number][0]))
         for call in calls:
             users = needed_by.get(call.node.id)
             if users and users <= first_run.keys():

@@ -65,7 +65,7 @@ def place(
     calls = [[n for n in graph.nodes if type(n) is not Compute] for graph in trace.graphs]
     peers = list(map(_peers_of, calls))
     talking = {node.group for own in calls for node in own if isinstance(node, Collective)}
-    coordinates = _candidate_coordinates(trace, grid, peers, slow_ranks, fold)
+    coordinates = _candidate_coordinates(trace, grid, slow_ranks, fold)
     ranks = grid.offsets(grid.sizes, coordinates)
     graph_of = {rank: layout.graph_of[grid.position(rank, layout.class_axes)] for rank in ranks}
     instances = [
@@ -98,6 +98,16 @@ def place(
     return list(classes.values())
 
 
+def telling_axes(trace: Trace) -> set[str]:
+    """Those along which ranks can differ by more than their speed."""
+    nodes = (node for graph in trace.graphs for node in graph.nodes)
+    return {
+        *trace.layout.class_axes,
+        *(node.peer.axis for node in nodes if isinstance(node, Message)),
+        *(axis for group in trace.layout.groups if group.subsets for axis in group.axes),
+    }
+
+
 def _peers_of(nodes: Iterable[object]) -> list[Peer]:
     return list(dict.fromkeys(node.peer for node in nodes if isinstance(node, Message)))
 
@@ -105,7 +115,6 @@ def _peers_of(nodes: Iterable[object]) -> list[Peer]:
 def _candidate_coordinates(
     trace: Trace,
     grid: RankGrid,
-    peers: list[list[Peer]],
     slow_ranks: Mapping[int, float],
     fold: bool,
 ) -> dict[str, Sequence[int]]:
@@ -114,9 +123,7 @@ def _candidate_coordinates(
     Along an axis that only carries whole groups, all coordinates without a slow rank are
     interchangeable, and one stands for them all.
     """
-    telling = set(trace.layout.class_axes)
-    telling.update(peer.axis for graph_peers in peers for peer in graph_peers)
-    telling.update(axis for group in trace.layout.groups if group.subsets for axis in group.axes)
+    telling = telling_axes(trace)
     coordinates: dict[str, Sequence[int]] = {}
     for axis, size in grid.sizes.items():
         if axis in telling or not fold or not grid.is_nested:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import chain, compress, count, pairwise
 from operator import attrgetter
-from typing import cast
+from typing import TypeAlias, cast
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -29,18 +29,24 @@ class Item(Struct):
     """In the first micro-batch, which has nothing to accumulate into."""
     is_last_compute: bool = False
     """No compute item of its segment waits for it directly."""
+    is_awaited: bool = False
+    """Some compute item of its segment waits for it, so it ends within its step."""
+
+
+Template: TypeAlias = dict[int, list[Item]]
+"""The items of each segment, in program order."""
 
 
 def build_template(
     graph: Graph, times_s: Callable[[list[Compute]], list[float]], unmerged: Phase | None
-) -> dict[int, list[Item]]:
-    """The items of each segment, in program order."""
+) -> Template:
     runs = _plain_runs(graph.nodes, unmerged)
     # From here on a run is one node, with the edges into its first and out of its last.
     nodes = [run[0] if len(run) == 1 else replace(run[0], id=run[-1].id) for run in runs]
-    deps, chained = _essential_deps(replace(graph, nodes=tuple(nodes)))
+    awaited = _awaited(nodes)
+    deps, chained = _essential_deps(replace(graph, nodes=tuple(nodes)), awaited)
     successor_count = Counter(chain.from_iterable(deps.values()))
-    segments: dict[int, list[Item]] = {step.segment: [] for step in graph.schedule}
+    segments: Template = {step.segment: [] for step in graph.schedule}
     place_of: dict[int, tuple[int, int]] = {}
     openers: list[tuple[Node, Item]] = []
     for node, run in zip(nodes, runs, strict=True):
@@ -55,7 +61,8 @@ def build_template(
             items[place_of[node.id][1]].nodes += run
         else:
             place_of[node.id] = (node.segment, len(items))
-            items.append(Item(run, [], [], is_last_compute=isinstance(node, Compute)))
+            is_compute, is_awaited = isinstance(node, Compute), node.id in awaited
+            items.append(Item(run, [], [], is_last_compute=is_compute, is_awaited=is_awaited))
             openers.append((node, items[-1]))
     for node, item in openers:
         is_compute = isinstance(node, Compute)
@@ -115,7 +122,21 @@ def _set_durations(item: Item, times_s: Callable[[list[Compute]], list[float]]) 
         item.first_duration_s = sum(time_s for node, time_s in pairs if not node.accumulates)
 
 
-def _essential_deps(graph: Graph) -> tuple[dict[int, list[int]], dict[int, Compute]]:
+def _awaited(nodes: Sequence[Node]) -> dict[int, int]:
+    """The segments of the collectives and messages that compute of the same segment waits for."""
+    segment_of = {node.id: node.segment for node in nodes if type(node) is not Compute}
+    awaited: dict[int, int] = {}
+    for node in reversed(nodes):
+        if node.id in awaited or type(node) is Compute:
+            for dep in node.deps:
+                if segment_of.get(dep) == node.segment:
+                    awaited[dep] = node.segment
+    return awaited
+
+
+def _essential_deps(
+    graph: Graph, awaited: dict[int, int]
+) -> tuple[dict[int, list[int]], dict[int, Compute]]:
     """Each node's edges without those that others imply, and its forerunner on a chained lane."""
     computes = {node.id: node for node in graph.nodes if isinstance(node, Compute)}
     chained = _chained_forerunners(graph)
@@ -126,7 +147,10 @@ def _essential_deps(graph: Graph) -> tuple[dict[int, list[int]], dict[int, Compu
         kept = []
         for dep in dict.fromkeys(node.deps):
             other = computes.get(dep)
-            if other is None or other is before:
+            if other is None:
+                segment = awaited.get(dep, node.segment)
+                implied = segment != node.segment and runs_before(segment, node.segment)
+            elif other is before:
                 implied = False
             elif other.segment != node.segment:
                 implied = runs_before(other.segment, node.segment)

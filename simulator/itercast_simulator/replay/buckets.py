@@ -50,7 +50,7 @@ class Fusible(NamedTuple):
     gradients: list[Exchange]
     request: FusionRequest
     key: Hashable
-    """Equal for the sets that folding makes one."""
+    """Equal for the same gradients on any ranks that run their graph, and in any micro-batch."""
     inputs_of: Callable[[int], Sequence[int]]
     """The tasks that a task waits for."""
 
@@ -97,8 +97,8 @@ class Gradients:
                 _marks=tuple(each.gradient for each in gradients if each.gradient),
             )
             first = min(gradients, key=lambda each: each.sequence)
-            members = frozenset(self._program.classes[member].folded for member in first.members)
-            key = (first.group, first.span, members, first.sequence)
+            graphs = frozenset(self._program.classes[member].graph for member in first.members)
+            key = (first.group, first.span, graphs, first.kind, first.parameter, len(gradients))
             found.append(Fusible(gradients, request, key, lambda task: self._inputs[task]))
         return found
 

@@ -57,7 +57,7 @@ def _undeferrable_path_s(program: Program, least_s: list[float]) -> float:
     for calls in program.calls:
         deferred.update(call.task for call in calls if call.node.phase is Phase.OPTIMIZER)
     reached_s = [-inf] * len(least_s)
-    reached_s[program.starts[0]] = 0.0
+    reached_s[program.gates[0][0]] = 0.0
     for task in program.order:
         end_s = reached_s[task] = -inf if task in deferred else reached_s[task] + least_s[task]
         for successor in program.tasks.successors[task]:
@@ -108,6 +108,10 @@ def _busiest_lane_s(program: Program) -> float:
     for lane, duration_s in zip(program.tasks.lane, program.tasks.duration_s, strict=True):
         if lane != NO_LANE:
             work_s[lane] += duration_s
+    for number, first_lane in enumerate(program.first_lanes):
+        for summary, runs in program.summaries(number):
+            for _, start_s, end_s, lane in summary.compute:
+                work_s[first_lane + lane] += runs * (end_s - start_s)
     return max(work_s, default=0.0)
 
 
@@ -118,5 +122,8 @@ def _busiest_rank_s(program: Program, network: NetworkModel) -> float:
     for each in program.exchanges:
         for sender in each.senders:
             traffic[sender][each.kind, each.span] += each.size_bytes
+    for number, totals in enumerate(traffic):
+        for (kind, size_bytes, span), count in program.summarized_sent(number).items():
+            totals[kind, span] += count * size_bytes
     distinct = {frozenset(totals.items()) for totals in traffic}
     return max(map(network.least_time_s, distinct))

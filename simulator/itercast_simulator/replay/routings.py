@@ -25,6 +25,7 @@ class Routings:
         self._name = scheduler
         self._chunks = chunks
         self.sees_in_flight = SCHEDULERS[scheduler].sees_in_flight
+        self.is_stateless = not SCHEDULERS[scheduler].may_vary
         self.routed_hops = 0
         """A measure of the work done so far."""
         self.of = cache(self._route)
@@ -40,7 +41,11 @@ class Routings:
 
     def may_vary(self, kind: CollectiveKind, size_bytes: int, span: Span) -> bool:
         """Whether equal collectives can get different answers, so that each must be asked for."""
-        return SCHEDULERS[self._name].may_vary and self.request(kind, size_bytes, span).has_choice
+        return not self.is_stateless and self.request(kind, size_bytes, span).has_choice
+
+    def fixed_time_s(self, kind: CollectiveKind, size_bytes: int, span: Span) -> float | None:
+        varies = self.may_vary(kind, size_bytes, span)
+        return None if varies else self.lone_time_s(kind, size_bytes, span)
 
     def afresh(
         self, kind: CollectiveKind, size_bytes: int, span: Span, _backlog_bytes: list[float]

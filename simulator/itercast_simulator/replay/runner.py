@@ -1,8 +1,8 @@
 """Runs a program's buckets: for one iteration, or for as many as it takes the period to settle."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace as replace_fields
-from functools import cache, cached_property
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from itercast_simulator.policies.policy import Policy
 from itercast_simulator.program.overlap import Relaxed, repeated
 from itercast_simulator.program.program import Program
 from itercast_simulator.replay.buckets import Bucket, Fusible, Gradients
-from itercast_simulator.replay.lower_bound import LowerBounds, lower_bounds
+from itercast_simulator.replay.lower_bound import LowerBounds
 from itercast_simulator.replay.operations import Launcher, TraceOperation
 from itercast_simulator.replay.routings import Routings
 
@@ -54,23 +54,25 @@ class Runner:
     """One program on one system. `overlap` is given if its iterations run into each other."""
 
     def __init__(
-        self, program: Program, network: NetworkModel, overlap: list[Relaxed] | None
+        self,
+        program: Program,
+        network: NetworkModel,
+        overlap: list[Relaxed] | None,
+        bounds: Callable[[], LowerBounds],
     ) -> None:
         self.program = program
         self.gradients = Gradients(program)
         self._network = network
         self._overlap = overlap
+        self._bounds = bounds
         self._launcher = cache(lambda routings: Launcher(program, self.gradients, routings))
         self.fusible = cache(self._fusible)
-
-    @cached_property
-    def bounds(self) -> LowerBounds:
-        return lower_bounds(self.program, self._network)
 
     @property
     def lower_bound_s(self) -> float:
         """For the policies that run this program."""
-        return self.bounds.any_policy_s if self._overlap else self.bounds.without_overlap_s
+        bounds = self._bounds()
+        return bounds.any_policy_s if self._overlap else bounds.without_overlap_s
 
     def buckets(self, policy: Policy, routings: Routings) -> list[Bucket]:
         """As the policy's own rule makes them."""

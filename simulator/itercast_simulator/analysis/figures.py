@@ -1,0 +1,138 @@
+"""Puts a result together, from a run's measures and from what needs no run."""
+
+from functools import cached_property
+from math import fsum
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from itercast_schemas.content_hash import content_hash
+from itercast_schemas.trace import Trace
+from itercast_simulator.analysis.breakdown import by_parallelism, idle_s
+from itercast_simulator.analysis.jump import Jump, jumped
+from itercast_simulator.analysis.measures import Replayed
+from itercast_simulator.analysis.memory import memory_warnings, peak_memory
+from itercast_simulator.analysis.results import IterationFigures, MemoryUse
+from itercast_simulator.analysis.throughput import Work, work_of
+from itercast_simulator.analysis.traffic import dimension_use
+from itercast_simulator.compute.timer import ComputeTimer
+from itercast_simulator.program.micro_batches import MicroBatches
+from itercast_simulator.program.placement import RankClass
+from itercast_simulator.replay.routings import Routings
+from itercast_simulator.system.model import System
+
+_RECORDED = "Communication took its recorded times, so the system's network does not affect them."
+
+
+class Simulated(NamedTuple):
+    figures: IterationFigures
+    replayed: Replayed
+    """After a jump, the longest of the runs that stand for the iteration."""
+    jump: Jump | None
+
+
+class Reporter:
+    """Works out once what no policy changes."""
+
+    def __init__(
+        self,
+        given: Trace,
+        placed: Trace,
+        micro_batches: MicroBatches,
+        system: System,
+        timer: ComputeTimer,
+    ) -> None:
+        self._given, self._trace, self._micro_batches = given, placed, micro_batches
+        self._system, self._timer = system, timer
+        self._memory: list[MemoryUse] | None = None
+
+    def simulated(
+        self, replayed: Replayed, jump: Jump | None, routings: Routings, found_by: str | None
+    ) -> Simulated:
+        measures = jumped(jump) if jump else replayed.measures
+        policy, system, work, time_s = (
+            replayed.policy,
+            self._system,
+            self._work,
+            measures.iteration_s,
+        )
+        exposed_comm_s, model = fsum(measures.exposed_s.values()), self._trace.provenance.model
+        classes = replayed.program.classes
+        if self._memory is None:
+            self._memory = self._memory_of(classes)
+        used = {
+            (each.kind, each.size_bytes, each.exchanges[0].span)
+            for each in replayed.outcome.one_iteration
+            if not each.is_planned
+        }
+        used.update(*map(replayed.program.summarized_sent, range(len(classes))))
+        figures = IterationFigures(
+            iteration_s=time_s,
+            compute_s=measures.compute_s,
+            exposed_comm_s=exposed_comm_s,
+            idle_s=idle_s(time_s, measures.compute_s, exposed_comm_s),
+            exposed_comm_by_parallelism_s=by_parallelism(measures.exposed_s, self._trace.layout),
+            lower_bound_s=at_most(measures.bounds.any_policy_s, time_s),
+            lower_bound_without_overlap_s=at_most(measures.bounds.without_overlap_s, time_s),
+            micro_batches=self._micro_batches.count,
+            samples_per_s=_rate(work.samples, time_s),
+            tokens_per_s=_rate(work.tokens, time_s),
+            mfu=_rate(work.at_peak_s, time_s),
+            compute_source=self._timer.source,
+            model=model,
+            content_hash=self._content_hash,
+            system=system.name,
+            accelerator=system.accelerator.name if system.accelerator else None,
+            ranks=system.ranks,
+            simulated_ranks=len(classes),
+            pace_rank=classes[measures.pace_class].rank,
+            fusion=policy.fusion_name,
+            found_by=found_by,
+            scheduler=policy.scheduler,
+            streams=policy.streams,
+            chunks=policy.chunks,
+            collectives=measures.collectives,
+            buckets=measures.buckets,
+            dimensions=dimension_use(system, measures.sent_bytes, time_s),
+            peak_memory_bytes=max((use.peak_bytes for use in self._memory), default=None),
+            memory=self._memory.copy(),
+            plan=replace(measures.plan, model=model),
+            warnings=[
+                *self._trace.warnings,
+                *system.warnings,
+                *([_RECORDED] if policy.recorded else []),
+                *self._timer.warnings(),
+                *memory_warnings(self._memory, system.accelerator),
+                *routings.why_no_gain(used),
+            ],
+        )
+        return Simulated(figures, replayed, jump)
+
+    @cached_property
+    def _content_hash(self) -> str:
+        return content_hash(self._given)
+
+    @cached_property
+    def _work(self) -> Work:
+        return work_of(self._trace, self._micro_batches, self._system)
+
+    def _memory_of(self, classes: list[RankClass]) -> list[MemoryUse]:
+        """Empty if a graph lists no tensors."""
+        if not all(graph.tensors for graph in self._trace.graphs):
+            return []
+        batches, uses = self._micro_batches, {}
+        graphs = batches.scheduled(self._trace, batches.count_for_peak_memory).graphs
+        for each in classes:
+            key = (each.graph, *each.group_sizes.items())
+            if key not in uses:
+                uses[key] = peak_memory(graphs[each.graph], each.rank, each.group_sizes)
+        return list(uses.values())
+
+
+def at_most(bound_s: float, time_s: float) -> float:
+    """A bound that is met can exceed the time by rounding. Any more than that stays visible."""
+    return time_s if time_s < bound_s < time_s * (1 + 1e-9) else bound_s
+
+
+def _rate(amount: float | None, time_s: float) -> float | None:
+    return amount / time_s if amount is not None and time_s else None
