@@ -18,7 +18,7 @@ from itercast_schemas.plan import Launch
 from itercast_schemas.trace import Trace
 from itercast_simulator.analysis.breakdown import slack_s
 from itercast_simulator.analysis.figures import Reporter, Simulated, at_most
-from itercast_simulator.analysis.jump import Jump, is_steady
+from itercast_simulator.analysis.jump import Jump, jump_from
 from itercast_simulator.analysis.measures import Replayed, measured
 from itercast_simulator.analysis.results import CollectiveFigures
 from itercast_simulator.analysis.traffic import dimension_use
@@ -135,7 +135,7 @@ class Replay:
             policy = replace(chosen, fusion_name=policy.fusion_name)
         if self._fold and self._fewer:
             replayed, jump = self._iteration(self._fastest, policy, ends, detail)
-            iteration_s = replayed.outcome.iteration_s + (jump.added_s if jump else 0.0)
+            iteration_s = (jump or replayed.outcome).iteration_s
             if self._fewer.is_close(iteration_s, slack_s(replayed.program, replayed.outcome)):
                 return self._reporter.simulated(replayed, jump, routings, found_by)
         replayed, jump = self._iteration(self._with_every_straggler, policy, ends, detail)
@@ -146,14 +146,16 @@ class Replay:
     ) -> tuple[Replayed, Jump | None]:
         run, batches = partial(self._run, runners, policy, ends, detail), self._batches
         for counts in batches.shorter_counts() if self._may_jump(runners, policy, detail) else ():
-            runs = list(map(run, counts))
-            if is_steady(runs, batches.cool_down_steps):
-                cycles = (batches.count - counts[2]) // (counts[2] - counts[1])
-                return runs[2], Jump(runs[1], runs[2], cycles)
+            cycles = (batches.count - counts[2]) // (counts[2] - counts[1])
+            if jump := jump_from(list(map(run, counts)), cycles, batches.cool_down_steps):
+                return jump.longer, jump
         return run(batches.count), None
 
     def _may_jump(self, runners: Runners, policy: Policy, detail: Detail) -> bool:
-        """A plan's buckets or a user's scheduler may treat each micro-batch in its own way."""
+        """A plan or a user's scheduler may treat each micro-batch in its own way.
+
+        Horovod's buckets depend on where in its cycle the gradients fall, which a jump would move.
+        """
         graphs, classes = self._placed.graphs, runners.classes
         nodes = self._batches.count * sum(len(graphs[each.graph].nodes) for each in classes)
         return (
@@ -162,6 +164,7 @@ class Replay:
                 detail is Detail.FIGURES
                 or (detail is Detail.STEPS and nodes > _MOST_NODES_IN_DETAIL)
             )
+            and policy.fusion.launch is not Launch.CYCLE
             and self._routings(policy.scheduler, policy.chunks).is_stateless
             and not any(each.micro_batch for each in (policy.plan.buckets if policy.plan else ()))
         )

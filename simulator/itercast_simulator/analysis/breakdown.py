@@ -27,10 +27,12 @@ class Breakdown(NamedTuple):
         return fsum(self.exposed_s.values())
 
 
-def pace_setter(program: Program, outcome: Outcome) -> Breakdown:
+def last_to_end(program: Program, outcome: Outcome) -> list[Breakdown]:
+    return [_breakdown(program, outcome, number) for number in outcome.windows]
+
+
+def pace_setter(last: list[Breakdown], iteration_s: float) -> Breakdown:
     """Of the ranks that end last, the one that computes most, and then communicates most."""
-    iteration_s = outcome.iteration_s
-    last = [_breakdown(program, outcome, number) for number in outcome.windows]
 
     def share(time_s: float) -> float:
         return round(time_s / iteration_s, _TIE_DIGITS) if iteration_s else 0.0

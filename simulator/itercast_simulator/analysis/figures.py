@@ -1,7 +1,6 @@
 """Puts a result together, from a run's measures and from what needs no run."""
 
 from functools import cached_property
-from math import fsum
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -56,7 +55,7 @@ class Reporter:
             self._work,
             measures.iteration_s,
         )
-        exposed_comm_s, model = fsum(measures.exposed_s.values()), self._trace.provenance.model
+        pace, model = measures.pace, self._trace.provenance.model
         classes = replayed.program.classes
         if self._memory is None:
             self._memory = self._memory_of(classes)
@@ -68,10 +67,10 @@ class Reporter:
         used.update(*map(replayed.program.summarized_sent, range(len(classes))))
         figures = IterationFigures(
             iteration_s=time_s,
-            compute_s=measures.compute_s,
-            exposed_comm_s=exposed_comm_s,
-            idle_s=idle_s(time_s, measures.compute_s, exposed_comm_s),
-            exposed_comm_by_parallelism_s=by_parallelism(measures.exposed_s, self._trace.layout),
+            compute_s=pace.compute_s,
+            exposed_comm_s=pace.exposed_comm_s,
+            idle_s=idle_s(time_s, pace.compute_s, pace.exposed_comm_s),
+            exposed_comm_by_parallelism_s=by_parallelism(pace.exposed_s, self._trace.layout),
             lower_bound_s=at_most(measures.bounds.any_policy_s, time_s),
             lower_bound_without_overlap_s=at_most(measures.bounds.without_overlap_s, time_s),
             micro_batches=self._micro_batches.count,
@@ -85,7 +84,7 @@ class Reporter:
             accelerator=system.accelerator.name if system.accelerator else None,
             ranks=system.ranks,
             simulated_ranks=len(classes),
-            pace_rank=classes[measures.pace_class].rank,
+            pace_rank=classes[pace.rank_class].rank,
             fusion=policy.fusion_name,
             found_by=found_by,
             scheduler=policy.scheduler,

@@ -6,11 +6,13 @@ runs are a cycle apart, so they show whether that holds, and what a cycle adds.
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
+from operator import sub
 from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from itercast_schemas.plan import PlannedBucket
+from itercast_simulator.analysis.breakdown import Breakdown, pace_setter
 from itercast_simulator.analysis.measures import Measures, Replayed
 from itercast_simulator.analysis.results import Bucket
 
@@ -31,28 +33,34 @@ class Jump(NamedTuple):
         return longer + self.cycles * (longer - shorter)
 
     @property
+    def iteration_s(self) -> float:
+        return self.longer.outcome.iteration_s + self.added_s
+
+    @property
     def added_s(self) -> float:
         return self.cycles * (self.longer.outcome.iteration_s - self.shorter.outcome.iteration_s)
 
 
-def is_steady(runs: Sequence[Replayed], cool_down_steps: int) -> bool:
-    """Whether three runs differ by equal steps, and nothing in them falls behind.
+def jump_from(runs: Sequence[Replayed], cycles: int, cool_down_steps: int) -> Jump | None:
+    """None unless three runs differ by equal steps, and nothing in them falls behind.
 
     A stage or a replica that is slightly slower can hide for long in its slack. It shows in that
     its last steps move further from run to run than the iteration's end does.
     """
-    first, second, third = (run.measures for run in runs)
-    cycle_s = third.iteration_s - second.iteration_s
-    margin_s = _TOLERANCE * cycle_s
-    if first.shape != second.shape or second.shape != third.shape:
-        return False
-    for a, b, c in zip(first.times_s, second.times_s, third.times_s, strict=True):
-        if abs(c - 2 * b + a) > margin_s:
-            return False
-    before_s, after_s = (_last_starts_s(run, cool_down_steps) for run in runs[1:])
-    return all(b - a <= cycle_s + margin_s for a, b in zip(before_s, after_s, strict=True)) and all(
-        _repeats(*(_labels(run, place) for run in runs)) for place in _places(third)
+    jump, times_s = Jump(runs[1], runs[2], cycles), [_times_s(run.measures) for run in runs]
+    cycle_s = runs[2].outcome.iteration_s - runs[1].outcome.iteration_s
+    margin_s, (first, second, third) = _TOLERANCE * cycle_s, times_s
+    moves_s = map(sub, *(_last_starts_s(run, cool_down_steps) for run in (runs[2], runs[1])))
+    is_steady = (
+        first.keys() == second.keys() == third.keys()
+        and all(abs(third[key] - 2 * second[key] + first[key]) <= margin_s for key in third)
+        and max(moves_s) <= cycle_s + margin_s
+        and all(_repeats(*(_labels(run, at) for run in runs)) for at in _places(runs[2].measures))
     )
+    if not is_steady:
+        return None
+    pace = pace_setter(_last(jump), jump.iteration_s)
+    return jump if {run.pace_class for run in runs} == {pace.rank_class} else None
 
 
 def jumped(jump: Jump) -> Measures:
@@ -77,18 +85,38 @@ def jumped(jump: Jump) -> Measures:
     )
     return replace(
         longer,
-        iteration_s=extended(shorter.iteration_s, longer.iteration_s),
-        compute_s=extended(shorter.compute_s, longer.compute_s),
-        exposed_s={
-            key: max(0.0, extended(shorter.exposed_s[key], s))
-            for key, s in longer.exposed_s.items()
-        },
+        iteration_s=jump.iteration_s,
+        last=_last(jump),
         bounds=longer.bounds._make(map(extended, shorter.bounds, longer.bounds)),
         collectives=round(extended(shorter.collectives, longer.collectives)),
         sent_bytes=list(map(extended, shorter.sent_bytes, longer.sent_bytes)),
         buckets=list(_tiled(shorter.buckets, longer.buckets, jump.cycles, bucket)),
         plan=msgspec.structs.replace(longer.plan, buckets=tuple(plan_buckets)),
     )
+
+
+def _times_s(measures: Measures) -> dict[Hashable, float]:
+    found: dict[Hashable, float] = {None: measures.iteration_s}
+    for number, compute_s, exposed_s in measures.last:
+        found[number] = compute_s
+        found.update(((number, group), time_s) for group, time_s in exposed_s.items())
+    return found
+
+
+def _last(jump: Jump) -> list[Breakdown]:
+    return [
+        Breakdown(
+            longer.rank_class,
+            jump.extended(shorter.compute_s, longer.compute_s),
+            {
+                group: max(0.0, jump.extended(shorter.exposed_s[group], time_s))
+                for group, time_s in longer.exposed_s.items()
+            },
+        )
+        for shorter, longer in zip(
+            jump.shorter.measures.last, jump.longer.measures.last, strict=True
+        )
+    ]
 
 
 def _last_starts_s(run: Replayed, steps: int) -> Iterator[float]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from itercast_schemas.plan import Plan
-from itercast_simulator.analysis.breakdown import pace_setter
+from itercast_simulator.analysis.breakdown import Breakdown, last_to_end, pace_setter
 from itercast_simulator.analysis.results import Bucket
 from itercast_simulator.analysis.traffic import buckets_of, most_sent_bytes, operations_of
 from itercast_simulator.network.model import NetworkModel
@@ -20,11 +20,9 @@ from itercast_simulator.replay.runner import Outcome
 class Measures:
     """All that grows with the number of micro-batches."""
 
-    pace_class: int
     iteration_s: float
-    compute_s: float
-    exposed_s: dict[str, float]
-    """By group, or for messages by axis."""
+    last: list[Breakdown]
+    """Of the classes that end last."""
     bounds: LowerBounds
     collectives: int
     sent_bytes: list[float]
@@ -33,12 +31,8 @@ class Measures:
     plan: Plan
 
     @property
-    def shape(self) -> tuple[object, ...]:
-        return self.pace_class, *sorted(self.exposed_s)
-
-    @property
-    def times_s(self) -> list[float]:
-        return [self.iteration_s, self.compute_s, *dict(sorted(self.exposed_s.items())).values()]
+    def pace(self) -> Breakdown:
+        return pace_setter(self.last, self.iteration_s)
 
 
 class Replayed(NamedTuple):
@@ -51,20 +45,19 @@ class Replayed(NamedTuple):
 
     @property
     def pace_class(self) -> int:
-        return self.measures.pace_class
+        return self.measures.pace.rank_class
 
 
 def measured(
     policy: Policy, routings: Routings, program: Program, outcome: Outcome, bounds: LowerBounds
 ) -> Replayed:
-    pace = pace_setter(program, outcome)
+    last = last_to_end(program, outcome)
+    pace = pace_setter(last, outcome.iteration_s)
     own = operations_of(outcome, pace.rank_class)
     run_collectives = sum(outcome.operations[number].kind is not None for number in own)
     measures = Measures(
-        pace_class=pace.rank_class,
         iteration_s=outcome.iteration_s,
-        compute_s=pace.compute_s,
-        exposed_s=pace.exposed_s,
+        last=last,
         bounds=bounds,
         collectives=run_collectives + program.summarized_sent(pace.rank_class).total(),
         sent_bytes=most_sent_bytes(program, outcome, routings),

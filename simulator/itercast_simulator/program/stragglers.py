@@ -6,6 +6,7 @@ that share a stage wait for each other so often that all can count as the slowes
 exactly, so both come with a limit on what they neglect.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from itertools import pairwise
@@ -75,15 +76,24 @@ def fewer_stragglers(
         left_out * _sharing_s(trace, of_graph[number], micro_batches, grid.network)
         for number in range(len(trace.graphs))
     ]
+    stages = math.prod(grid.sizes[axis] for axis in telling)
+    pair_excess = max(
+        sum(
+            min(slow_ranks[rank], slow_ranks[own[(at + 1) % stages]]) - 1
+            for at, rank in own.items()
+            if (at + 1) % stages in own
+        )
+        for own in kept
+    )
     lead_s = 0.0
     # Stragglers that all have one place in their stages never wait for each other's leads.
     for axis in within if len({grid.position(rank, within) for rank in slow_ranks}) > 1 else ():
         leads = [_lead(trace, each, axis, micro_batches, timer) for each in of_graph.values()]
         at_meetings_s, before_send_s, after_receive_s = map(max, zip(*leads, strict=True))
         # Between two slow stages, each hides its stretch behind that of the other's slow rank.
-        crossings = 2 * micro_batches * (max(map(len, kept)) - 1)
-        lead_s = max(lead_s, at_meetings_s + crossings * min(before_send_s, after_receive_s))
-    return FewerStragglers(classes, sharing_s, excess * lead_s)
+        between_stages_s = 2 * micro_batches * min(before_send_s, after_receive_s)
+        lead_s = max(lead_s, excess * at_meetings_s + pair_excess * between_stages_s)
+    return FewerStragglers(classes, sharing_s, lead_s)
 
 
 def _is_as_slow(first: dict[int, int], second: dict[int, int], slow: Mapping[int, float]) -> bool:

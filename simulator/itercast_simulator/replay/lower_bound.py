@@ -14,21 +14,26 @@ from itercast_simulator.program.program import Exchange, Program
 
 
 class LowerBounds(NamedTuple):
-    any_policy_s: float
-    without_overlap_s: float
-    """For the policies under which all gradients arrive within their iteration."""
+    """The terms stay apart, since each grows at its own rate with the micro-batches."""
+
+    lane_s: float
+    undeferrable_path_s: float
+    traffic_s: float = 0.0
+    path_s: float = 0.0
+    backlog_s: float = 0.0
+
+    @property
+    def any_policy_s(self) -> float:
+        return max(self.lane_s, self.undeferrable_path_s, self.traffic_s)
+
+    @property
+    def without_overlap_s(self) -> float:
+        """For the policies under which all gradients arrive within their iteration."""
+        return max(self)
 
 
 def lower_bounds(program: Program, network: NetworkModel) -> LowerBounds:
     least_s = _least_times_s(program, network)
-    work_s = max(_busiest_lane_s(program), _busiest_rank_s(program, network))
-    return LowerBounds(
-        max(work_s, _undeferrable_path_s(program, least_s)),
-        max(work_s, _path_or_backlog_s(program, least_s)),
-    )
-
-
-def _path_or_backlog_s(program: Program, least_s: list[float]) -> float:
     before_s, after_s = _longest_paths_s(program, least_s)
     path_s = max(map(sum, zip(before_s, least_s, after_s, strict=True)))
 
@@ -37,15 +42,20 @@ def _path_or_backlog_s(program: Program, least_s: list[float]) -> float:
         if each.gradient:
             alike[each.communicator, each.kind].append(each)
     backlogs_s = [_backlog_s(each, before_s, least_s, after_s) for each in alike.values()]
-    return max([path_s, *backlogs_s])
+    return LowerBounds(
+        lane_s=_busiest_lane_s(program),
+        undeferrable_path_s=_undeferrable_path_s(program, least_s),
+        traffic_s=_busiest_rank_s(program, network),
+        path_s=path_s,
+        backlog_s=max(backlogs_s, default=0.0),
+    )
 
 
 def recorded_lower_bounds(program: Program) -> LowerBounds:
     """Compute alone, since no network bounds recorded communication."""
     least_s = program.tasks.duration_s
     before_s, _ = _longest_paths_s(program, least_s)
-    bound_s = max(*map(add, before_s, least_s), _busiest_lane_s(program))
-    return LowerBounds(bound_s, bound_s)
+    return LowerBounds(_busiest_lane_s(program), max(map(add, before_s, least_s)))
 
 
 def _undeferrable_path_s(program: Program, least_s: list[float]) -> float:
