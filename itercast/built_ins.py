@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import sys
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -14,6 +15,7 @@ from itercast_tracegen.options import ExportOptions, Progress
 from itercast_tracegen.parallel.options import ParallelOptions
 from itercast_workloads.registry import WORKLOADS, Workload
 from itercast_workloads.sharding.layout import Sharding
+from itercast_workloads.workload import Example
 
 
 def export_workload(
@@ -42,12 +44,22 @@ def export_workload(
         optimizer=options.optimizer or workload.optimizer,
     )
 
+    def factory_of(layers: int) -> Callable[[], Example]:
+        return workload.factory(batch, seq_len, {**options.config, "layers": layers}, sharding)
+
     def make() -> Trace:
         require("torch", extra="torch")
         from itercast_tracegen import pytorch
+        from itercast_tracegen.pytorch.equal_blocks import EqualBlocks
 
+        blocks = None
+        if workload.equal_blocks is not None:
+            depth = {**workload.config, **options.config}["layers"]
+            blocks = EqualBlocks(workload.equal_blocks, int(depth), factory_of)
         if sharding is None:
-            trace = pytorch.trace_factory(factory, rest, name=name, progress=progress)
+            trace = pytorch.trace_factory(
+                factory, rest, name=name, blocks=blocks, progress=progress
+            )
         else:
             trace = pytorch.trace_shards(
                 factory,
@@ -55,6 +67,7 @@ def export_workload(
                 name=name,
                 work_by_rank=workload.work_by_rank(batch, options.config, sharding),
                 replicated=replicated,
+                blocks=blocks,
                 progress=progress,
             )
         recorded = {key: str(value) for key, value in settings.items() if value is not None}

@@ -70,6 +70,7 @@ def _bert(description: str, *, batch: int, seq_len: int, **config: int) -> Workl
         family="bert",
         rules=_TRANSFORMER_RULES,
         shardable=_BY_HEAD,
+        equal_blocks="blocks",
     )
 
 
@@ -84,6 +85,7 @@ def _gpt(description: str, *, batch: int, dtype: str, positions: int, **config: 
         family="gpt",
         rules=_TRANSFORMER_RULES,
         shardable=_BY_HEAD,
+        equal_blocks="blocks",
     )
 
 
@@ -98,6 +100,7 @@ def _llama(description: str, **config: int) -> Workload:
         family="llama",
         rules=_LLAMA_RULES,
         shardable=_BY_GROUPED_HEAD,
+        equal_blocks="blocks",
     )
 
 
@@ -211,5 +214,6 @@ WORKLOADS: Mapping[str, Workload] = {
             rules.multiple_of("ffn", 8, _ALIGNED),
         ),
         shardable=_BY_EXPERT,
+        equal_blocks="blocks",
     ),
 }

@@ -57,6 +57,8 @@ class Workload:
     """Arguments of `build` that a user may not change."""
     rules: tuple[Rule, ...] = ()
     shardable: Shardable | None = None
+    equal_blocks: str | None = None
+    """The path of a list of `layers` blocks, if no code depends on a block's index."""
 
     def factory(
         self,

@@ -14,6 +14,7 @@ from itercast_schemas.trace import Trace
 from itercast_tracegen.options import ExportOptions, Progress
 from itercast_tracegen.pytorch.capture import Capture, StepTracer
 from itercast_tracegen.pytorch.distributed.world_queries import world_queries
+from itercast_tracegen.pytorch.equal_blocks import EqualBlocks
 from itercast_tracegen.pytorch.fake_cuda import trace_as_on_gpu
 from itercast_tracegen.pytorch.model.borrowed_module import without_wrappers
 from itercast_tracegen.pytorch.model.factory import build
@@ -63,6 +64,7 @@ def trace_factory(
     *,
     name: str,
     world_size: int | None = None,
+    blocks: EqualBlocks | None = None,
     progress: Progress | None = None,
 ) -> Trace:
     """Trace what `factory` returns: a module, or a module and its example inputs.
@@ -76,7 +78,7 @@ def trace_factory(
         loaded = load_factory(factory) if isinstance(factory, str) else factory
         _check_takes_no_arguments(loaded, name)
         with imports_of(loaded):
-            return StepTracer(partial(build, loaded), asked, name, progress, rank).run()
+            return _capture(loaded, blocks, asked, name, progress, rank)
 
     trace = partial(_trace_users_model, record, options, world_size, progress)
     return trace_as_on_gpu(trace, options)
@@ -90,6 +92,7 @@ def trace_shards(
     shard: Callable[[nn.Module], None] | None = None,
     work_by_rank: Sequence[Hashable] | None = None,
     replicated: bool = True,
+    blocks: EqualBlocks | None = None,
     progress: Progress | None = None,
 ) -> Trace:
     """Trace a model that `shard`, or else its factory, cuts along `options.tp` and `options.ep`.
@@ -101,13 +104,28 @@ def trace_shards(
     )
     from itercast_tracegen.pytorch.distributed.tensor_parallel import trace_sharded
 
-    def record(rank: "DistributedRank") -> Capture:
-        return StepTracer(partial(build, factory), options, name, progress, rank).run()
-
+    record = partial(_capture, factory, blocks, options, name, progress)
     with isolated():
         return trace_sharded(
             record, options, shard=shard, work_by_rank=work_by_rank, replicated=replicated
         )
+
+
+def _capture(
+    factory: Callable[[], Any],
+    blocks: EqualBlocks | None,
+    options: ExportOptions,
+    name: str,
+    progress: Progress | None,
+    rank: "DistributedRank | None",
+) -> Capture:
+    def record(make: Callable[[], Any]) -> Capture:
+        return StepTracer(partial(build, make), options, name, progress, rank).run()
+
+    # A pattern can single out any block, and a loss is the user's code.
+    if blocks is None or options.freeze or options.loss:
+        return record(factory)
+    return blocks.capture(record, rank)
 
 
 def _trace_users_model(
