@@ -10,18 +10,26 @@ from typing import Any, NamedTuple, TypeAlias
 
 from msgspec.structs import replace
 
-from itercast.formats import FORMATS, HUGGING_FACE_PREFIX, identify
+from itercast.formats import FORMATS, HUGGING_FACE_PREFIX, identify, is_workload
 from itercast.requirements import require
-from itercast.sources import CacheOptions, Model
+from itercast.sources import CacheOptions, Model, trace_of
 from itercast.version import __version__
 from itercast_schemas.errors import ConfigError, ExportError
-from itercast_schemas.layout import EXPERT_PARALLEL, TENSOR_PARALLEL
+from itercast_schemas.file_kinds import FileKind, kind_of
+from itercast_schemas.files import read_start
+from itercast_schemas.garbage_collector import collector_paused
+from itercast_schemas.layout import (
+    DATA_PARALLEL,
+    EXPERT_PARALLEL,
+    PIPELINE_PARALLEL,
+    TENSOR_PARALLEL,
+)
 from itercast_schemas.options import Keywords
 from itercast_schemas.trace import Trace
 from itercast_tracegen.importers.layer_table import read_layer_table
 from itercast_tracegen.options import ExportOptions, Progress
 from itercast_tracegen.parallel.options import ParallelOptions
-from itercast_tracegen.parallel.transform import parallelize
+from itercast_tracegen.parallel.recordings import fixed_in, laid_out
 
 
 class ExportRequest(NamedTuple):
@@ -42,6 +50,8 @@ _Exporter: TypeAlias = Callable[[Any, ExportRequest], Trace]
 def export_model(
     model: Model, example_inputs: Any, keywords: Keywords, progress: Progress | None = None
 ) -> Trace:
+    if keywords and _is_stored(model):
+        return trace_of(model, keywords, example_inputs)
     layout, options = ParallelOptions.of(keywords), ExportOptions.of(keywords)
     if layout.scatter_gather and options.sequence_parallel:
         raise ConfigError(
@@ -51,9 +61,33 @@ def export_model(
     cache = CacheOptions.of(keywords).cache
     request = ExportRequest(options, layout, example_inputs, cache, progress)
     export = _export_named if isinstance(model, str | os.PathLike) else _export_object
-    trace = parallelize(export(model, request), layout)
+    recorded = export(model, request)
+    with collector_paused():
+        trace = laid_out(recorded, layout, _fixed(model, recorded, layout))
     versions = trace.provenance.versions | {"itercast": __version__}
     return replace(trace, provenance=replace(trace.provenance, versions=versions))
+
+
+def _is_stored(model: object) -> bool:
+    """A file of weights is a zip archive too, and gets an error of its own."""
+    if isinstance(model, str | os.PathLike):
+        is_zip = identify(model, ExportError) is FORMATS["etz"]
+        return is_zip and kind_of(read_start(Path(model), 256, ExportError)) is FileKind.TRACE
+    return isinstance(model, Trace)
+
+
+def _fixed(model: Model, recorded: Trace, asked: ParallelOptions) -> tuple[str, ...]:
+    """Of the workloads, only one that spreads itself over all ranks acts on their number."""
+    fixed = fixed_in(recorded)
+    if not (isinstance(model, str) and is_workload(model)):
+        return fixed
+    from itercast_workloads.registry import WORKLOADS
+
+    shardable = WORKLOADS[model].shardable
+    if not (shardable and shardable.fills_world):
+        return tuple(name for name in fixed if name != "world_size")
+    is_spread = asked.world_size and EXPERT_PARALLEL not in asked.parallel
+    return (*fixed, EXPERT_PARALLEL, DATA_PARALLEL, PIPELINE_PARALLEL) if is_spread else fixed
 
 
 def _export_named(model: Any, request: ExportRequest) -> Trace:

@@ -10,7 +10,17 @@ from itercast.formats import FORMATS, ReadOptions, identify, is_workload
 from itercast_schemas.checks import check_trace
 from itercast_schemas.errors import ConfigError, TraceError
 from itercast_schemas.garbage_collector import collector_paused
-from itercast_schemas.options import FilePath, Flag, Keywords, Options, among, option, words_of
+from itercast_schemas.layout import TENSOR_PARALLEL
+from itercast_schemas.options import (
+    Count,
+    FilePath,
+    Flag,
+    Keywords,
+    Options,
+    among,
+    option,
+    words_of,
+)
 from itercast_schemas.trace import Provenance, Trace
 from itercast_tracegen.options import ExportOptions
 from itercast_tracegen.parallel.options import ParallelOptions
@@ -82,7 +92,7 @@ def _read_options(source: TraceSource | Model, keywords: Keywords) -> dict[str, 
 
 
 def _changed(trace: Trace, name: object, keywords: Keywords, example_inputs: Any) -> Trace:
-    """What the options of `export` do to a trace that is exported already."""
+    """A stored trace takes another layout. Any other option of `export` needs the model."""
     if example_inputs is not None:
         raise ConfigError("example_inputs go with a module, and not with a trace.")
     asked = {
@@ -90,16 +100,36 @@ def _changed(trace: Trace, name: object, keywords: Keywords, example_inputs: Any
     }
     if not asked:
         return trace
-    made = trace.provenance
-    model = made.model if made.source in ("pytorch", "onnx") and made.model else "MODEL"
-    wanted = _exported_with(made)
-    for key, value in asked.items():
+    from itercast_tracegen.parallel import recordings
+
+    layout = among(ParallelOptions.table, asked)
+    refused = [MODEL_OPTIONS[key].flag for key in asked if key not in layout]
+    exported = _exported_with(trace.provenance)
+    earlier = among(ParallelOptions.table, exported)
+    if recording := recordings.recording_of(trace):
+        layout = recordings.merged(recordings.stored_options(recording), layout)
+        refused += recordings.fixed_among(recording, layout)
+        if not refused:
+            with collector_paused():
+                return recordings.laid_out_again(trace, recording, ParallelOptions.of(layout))
+        cause = "which is exported already, and only a new export can change that"
+    else:
+        refused += [MODEL_OPTIONS[key].flag for key in layout]
+        layout = recordings.merged(ParallelOptions.of(earlier), layout)
+        cause = "which is exported already, and does not hold the model as it was recorded"
+    wanted = {key: value for key, value in exported.items() if key not in earlier} | layout
+    for key, value in among(ExportOptions.table, asked).items():
         is_merged = isinstance(value, dict) and isinstance(wanted.get(key), dict)
         wanted[key] = wanted[key] | value if is_merged else value
+    if layout["parallel"].get(TENSOR_PARALLEL, 1) == 1:
+        unmet = {key for key, each in MODEL_OPTIONS.items() if TENSOR_PARALLEL in each.needs}
+        wanted = {key: wanted[key] for key in wanted if key in asked or key not in unmet}
+    made = trace.provenance
+    model = made.model if made.source in ("pytorch", "onnx") and made.model else "MODEL"
     command = ["itercast", "export", model, *words_of(MODEL_OPTIONS, wanted), "-o", "new.etz"]
     raise ConfigError(
-        f"{', '.join(MODEL_OPTIONS[key].flag for key in asked)}: {name} is a trace, which is "
-        f"exported already. Name the model instead, or run: {shlex.join(command)}"
+        f"{', '.join(refused)}: {name} is a trace, {cause}. "
+        f"Name the model instead, or run: {shlex.join(command)}"
     )
 
 
@@ -110,6 +140,8 @@ def _exported_with(made: Provenance) -> dict[str, Any]:
         if (declared := MODEL_OPTIONS.get(name)) and name != "inputs":
             given = [text] if declared.on_command_line == list[str] else text
             keywords[name] = declared.parsed(text.split(",") if name == "freeze" else given)
+            if isinstance(declared, Count) and text.isdecimal():
+                keywords[name] = int(text)
     # A workload records each of its settings by itself.
     if is_workload(made.model):
         settings = [f"{k}={text}" for k, text in made.options.items() if k not in MODEL_OPTIONS]

@@ -5,46 +5,67 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from itercast_schemas.checks import check_recording
 from itercast_schemas.layout import Layout
 from itercast_schemas.nodes import Collective, Compute, Node
-from itercast_schemas.trace import UNDISCLOSED_DEVICE, Graph, Lane, Provenance, Trace
+from itercast_schemas.options import among
+from itercast_schemas.trace import (
+    UNDISCLOSED_DEVICE,
+    UNSIZED_ROWS,
+    Graph,
+    Lane,
+    Provenance,
+    RecordedModel,
+    Trace,
+)
 
 # The names that itercast itself gives to axes and groups.
 _OUR_NAMES = re.compile(r"(?:tp|ep|dp|pp|shard|world|expert|local|replicas|tied|[\d-])*+")
+_OUR_VALUES = re.compile(r"[tedp]p(=\d+)?|\d+|gpipe|1f1b|interleaved:\d+")
 
 
 def anonymized(trace: Trace) -> Trace:
-    names, provenance = _Names(trace.layout), trace.provenance
+    check_recording(trace)
+    provenance, recording = trace.provenance, trace.recording
+    names = _Names([trace.layout, *([recording.layout] if recording else [])])
     device = provenance.measured_on
-    warnings = [
-        f"The original had {len(trace.warnings)} warning(s), which were removed with the names."
-    ]
     return Trace(
         graphs=tuple(names.graph(graph) for graph in trace.graphs),
-        layout=names.layout,
+        layout=names.layout(trace.layout),
         batching=trace.batching,
         provenance=Provenance(
             model="anonymous",
             source="anonymized",
+            # Without it, a new pipeline would send those rows' outputs for free.
+            options=among([UNSIZED_ROWS], provenance.options) if recording else {},
             measured_on=device if device in ("", "cpu") else UNDISCLOSED_DEVICE,
             bucketed=provenance.bucketed,
             samples=provenance.samples,
             tokens=provenance.tokens,
         ),
-        warnings=tuple(warnings if trace.warnings else ()),
+        warnings=_counted(trace.warnings),
+        recording=recording and names.recording(recording),
     )
 
 
+def _counted(warnings: tuple[str, ...]) -> tuple[str, ...]:
+    count = f"The original had {len(warnings)} warning(s), which were removed with the names."
+    return (count,) if warnings else ()
+
+
 class _Names:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layouts: list[Layout]) -> None:
         self._words: dict[str, str] = {}
-        given = sorted({each.name for each in layout.axes} | {each.name for each in layout.groups})
+        given = {axis.name for layout in layouts for axis in layout.axes}
+        given |= {group.name for layout in layouts for group in layout.groups}
         self._groups = {"": ""} | {
             name: name if _OUR_NAMES.fullmatch(name) else f"g{number:04}"
-            for number, name in enumerate(given)
+            for number, name in enumerate(sorted(given))
         }
+
+    def layout(self, layout: Layout) -> Layout:
         rename = self._groups.__getitem__
-        self.layout = replace(
+        return replace(
             layout,
             axes=tuple(replace(axis, name=rename(axis.name)) for axis in layout.axes),
             groups=tuple(
@@ -52,6 +73,23 @@ class _Names:
                 for group in layout.groups
             ),
             class_axes=tuple(map(rename, layout.class_axes)),
+        )
+
+    def recording(self, recording: RecordedModel) -> RecordedModel:
+        graphs = tuple(map(self.graph, recording.graphs))
+        # Any value but a size or a schedule is taken for a layer's name, as those of --split are.
+        options = {
+            name: tuple(
+                w if _OUR_VALUES.fullmatch(w) and name != "split" else self._path(w) for w in words
+            )
+            for name, words in recording.options.items()
+        }
+        return RecordedModel(
+            graphs=graphs,
+            layout=self.layout(recording.layout),
+            warnings=_counted(recording.warnings),
+            options=options,
+            fixed=recording.fixed,
         )
 
     def graph(self, graph: Graph) -> Graph:

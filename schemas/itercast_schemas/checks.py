@@ -3,14 +3,23 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
+from itertools import chain
+from operator import attrgetter
+from weakref import WeakValueDictionary
+
+from msgspec.structs import replace
 
 from itercast_schemas.cycles import describe_waiting, find_cycle
 from itercast_schemas.errors import TraceError
 from itercast_schemas.layout import Layout
 from itercast_schemas.limits import MAX_COUNT, MAX_MICRO_BATCHES, MAX_NODES, MAX_RANKS
-from itercast_schemas.nodes import Collective, Compute, Node, OperatorKind, label
-from itercast_schemas.pipeline_schedules import PIPELINES
-from itercast_schemas.trace import Graph, Trace
+from itercast_schemas.nodes import Collective, Compute, Node, OperatorKind, Tensor, label
+from itercast_schemas.pipeline_schedules import PIPELINES, StageSchedule, runs_of_segments
+from itercast_schemas.trace import Graph, Step, Trace
+
+_Names = frozenset[str]
+# Graphs are frozen, so one that has passed with these groups and axes need not be checked again.
+_PASSED: WeakValueDictionary[tuple[int, _Names, _Names], Graph] = WeakValueDictionary()
 
 
 def check_trace(trace: Trace, origin: str = "the trace") -> None:
@@ -21,14 +30,27 @@ def check_trace(trace: Trace, origin: str = "the trace") -> None:
         _check_batching(trace)
         if sum(len(graph.nodes) for graph in trace.graphs) > MAX_NODES:
             raise TraceError(f"it has more than the limit of {MAX_NODES:,} nodes.")
+        groups = frozenset(group.name for group in trace.layout.groups)
+        axes = frozenset(axis.name for axis in trace.layout.axes)
         for index, graph in enumerate(trace.graphs):
+            if (id(graph), groups, axes) in _PASSED:
+                continue
             if len(trace.graphs) > 1:
                 where = f"{origin}, graph {index} (rank {trace.layout.lowest_rank(index)})"
-            _check_nodes(graph, trace.layout)
+            _check_nodes(graph, groups, axes)
             _check_acyclic(graph)
             _check_schedule(graph)
+            _PASSED[id(graph), groups, axes] = graph
     except TraceError as cause:
         raise TraceError(f"{where}: {cause}") from None
+
+
+def check_recording(trace: Trace, origin: str = "the trace") -> None:
+    """Apart from `check_trace`, since a replay has no need to unpack the recorded graphs."""
+    if recording := trace.recording:
+        graphs = tuple(recording.graphs) or trace.graphs
+        recorded = replace(trace, graphs=graphs, layout=recording.layout, batching=None)
+        check_trace(recorded, f"{origin}, as recorded")
 
 
 def _check_unique(what: str, values: Iterable[Hashable]) -> None:
@@ -85,26 +107,45 @@ def _positions(what: str, axes: tuple[str, ...], sizes: dict[str, int | None], f
     return math.prod(sizes[name] or 1 for name in axes)
 
 
-def _check_nodes(graph: Graph, layout: Layout) -> None:
+def _check_nodes(graph: Graph, groups: _Names, axes: _Names) -> None:
     if not graph.nodes:
         raise TraceError("it has no nodes.")
-    _check_unique("the node id", (node.id for node in graph.nodes))
-    _check_unique("the tensor id", (tensor.id for tensor in graph.tensors))
-    node_ids = {node.id for node in graph.nodes}
-    tensor_ids = {tensor.id for tensor in graph.tensors}
-    groups = {group.name for group in layout.groups}
-    axes = {axis.name for axis in layout.axes}
+    node_ids = _ids("the node id", graph.nodes)
+    tensor_ids = _ids("the tensor id", graph.tensors)
+    # Asking for all nodes at once is quicker, but cannot name the one at fault.
+    if not _refers_within(graph.nodes, node_ids, tensor_ids):
+        for node in graph.nodes:
+            if problem := _reference_problem(node, node_ids, tensor_ids):
+                raise TraceError(f"{label(node)} {problem}.")
     for node in graph.nodes:
-        problem = _reference_problem(node, node_ids, tensor_ids) or _value_problem(
-            node, len(graph.lanes), groups, axes
-        )
-        if problem:
+        if problem := _value_problem(node, len(graph.lanes), groups, axes):
             raise TraceError(f"{label(node)} {problem}.")
+    ends = {None, *node_ids}
     for tensor in graph.tensors:
-        if not {tensor.producer, tensor.last_use} - {None} <= node_ids:
+        if tensor.producer not in ends or tensor.last_use not in ends:
             raise TraceError(f"tensor {tensor.id} is produced or freed by a node that is absent.")
         if tensor.divided_by and tensor.divided_by not in groups:
             raise TraceError(f"tensor {tensor.id} names the unknown group {tensor.divided_by!r}.")
+
+
+def _ids(what: str, items: Collection[Node | Tensor]) -> set[int]:
+    ids = {item.id for item in items}
+    if len(ids) < len(items):
+        _check_unique(what, (item.id for item in items))
+    return ids
+
+
+def _refers_within(nodes: Collection[Node], node_ids: set[int], tensor_ids: set[int]) -> bool:
+    deps, reads, writes = (
+        chain.from_iterable(map(attrgetter(name), nodes)) for name in ("deps", "reads", "writes")
+    )
+    gradients = (node for node in nodes if isinstance(node, Collective) and node.gradient)
+    return (
+        node_ids.issuperset(deps)
+        and node_ids.issuperset({node.origin for node in nodes} - {None})
+        and tensor_ids.issuperset(chain(reads, writes))
+        and not any(_reference_problem(node, node_ids, tensor_ids) for node in gradients)
+    )
 
 
 def _reference_problem(node: Node, node_ids: set[int], tensor_ids: set[int]) -> str | None:
@@ -144,7 +185,7 @@ def _compute_problem(node: Compute, lane_count: int, groups: Collection[str]) ->
         return "has neither a cost nor a measured time"
     if not 0 <= node.lane < lane_count:
         return f"runs on lane {node.lane}, and the graph has {lane_count}"
-    return _group_problem(groups, node.divided_by)
+    return _group_problem(groups, node.divided_by) if node.divided_by else None
 
 
 def _group_problem(groups: Collection[str], divided_by: str, *names: str) -> str | None:
@@ -168,15 +209,21 @@ def _check_acyclic(graph: Graph) -> None:
 
 
 def _check_schedule(graph: Graph) -> None:
-    _check_unique("in the schedule,", graph.schedule)
+    if not isinstance(graph.schedule, StageSchedule):
+        _check_steps(graph.schedule)
+    segments = runs_of_segments(graph)
+    for node in graph.nodes:
+        if node.segment not in segments:
+            raise TraceError(f"{label(node)} is in segment {node.segment}, which never runs.")
+
+
+def _check_steps(schedule: Collection[Step]) -> None:
+    _check_unique("in the schedule,", schedule)
     runs: dict[int, set[int | None]] = {}
-    for step in graph.schedule:
+    for step in schedule:
         runs.setdefault(step.segment, set()).add(step.micro_batch)
     repeated = {frozenset(batches) for batches in runs.values() if batches != {None}}
     if repeated and repeated != {frozenset(range(max(map(len, repeated))))}:
         raise TraceError(
             "the schedule must run a segment either once, or for every micro-batch from 0 up."
         )
-    for node in graph.nodes:
-        if node.segment not in runs:
-            raise TraceError(f"{label(node)} is in segment {node.segment}, which never runs.")

@@ -4,10 +4,13 @@ import hashlib
 
 import msgspec
 
+from itercast_schemas.pipeline_schedules import rule_of
 from itercast_schemas.trace import Trace
 
 _BATCH = 4096
 _DIGITS = 16
+# Up to so many steps, a rule counts as its list, so that it has the hash that it had in format 1.
+_MOST_LISTED_STEPS = 2**14
 
 
 def content_hash(trace: Trace) -> str:
@@ -17,8 +20,11 @@ def content_hash(trace: Trace) -> str:
     """
     encode = msgspec.msgpack.Encoder().encode
     digest = hashlib.sha256(encode((trace.layout, trace.batching)))
+    is_long = sum(len(graph.schedule) for graph in trace.graphs) > _MOST_LISTED_STEPS
+    rule = rule_of(trace) if is_long else None
     for graph in trace.graphs:
-        digest.update(encode((graph.lanes, graph.schedule, len(graph.nodes), len(graph.tensors))))
+        schedule = rule or tuple(graph.schedule)
+        digest.update(encode((graph.lanes, schedule, len(graph.nodes), len(graph.tensors))))
         for items in (graph.nodes, graph.tensors):
             for start in range(0, len(items), _BATCH):
                 digest.update(encode(items[start : start + _BATCH]))

@@ -1,6 +1,7 @@
 """Encodes and decodes an .etz file's manifest and tensor records."""
 
 import sys
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
@@ -9,51 +10,58 @@ from msgspec.structs import asdict, replace
 
 from itercast_schemas.errors import TraceError
 from itercast_schemas.layout import Axis, Group, Layout
+from itercast_schemas.limits import MAX_MICRO_BATCHES, MAX_TASKS
 from itercast_schemas.nodes import Tensor, TensorRole
+from itercast_schemas.pipeline_schedules import PIPELINES, rule_of, with_rule
 from itercast_schemas.proto import manifest_pb2
-from itercast_schemas.trace import Batching, Graph, Lane, Provenance, Step, Trace
+from itercast_schemas.repeats import Repeat
+from itercast_schemas.trace import Batching, Graph, Lane, Provenance, RecordedModel, Step, Trace
 from itercast_schemas.unknown_fields import keep_only_unknown, restore_unknown
 
-MAJOR_VERSION = 1
-MINOR_VERSION = 1
+MAJOR_VERSION = 2
+MINOR_VERSION = 0
+
+
+class Listing(NamedTuple):
+    """What the manifest says of the records in one member."""
+
+    records: int
+    repeats: list[Repeat]
+
+    @property
+    def with_copies(self) -> int:
+        return self.records + sum(each.length * each.copies for each in self.repeats)
+
+
+class Contents(NamedTuple):
+    """Of one graph's members."""
+
+    nodes: Listing
+    tensors: Listing
+    metadata_count: int
 
 
 class Outline(NamedTuple):
-    """A trace whose graphs lack their nodes and tensors, and how many of those to expect."""
+    """A trace whose graphs lack their nodes and tensors, and what to expect of those."""
 
     trace: Trace
-    node_counts: list[int]
-    tensor_counts: list[int]
-    metadata_counts: list[int]
+    contents: list[Contents]
+    recorded_contents: list[Contents]
 
 
-def encode_manifest(trace: Trace) -> bytes:
-    layout = trace.layout
+def encode_manifest(outline: Outline) -> bytes:
+    trace = outline.trace
+    rule = rule_of(trace)
     manifest = manifest_pb2.Manifest(
         major_version=MAJOR_VERSION,
         minor_version=MINOR_VERSION,
         provenance=asdict(trace.provenance),
-        layout={
-            "axes": [asdict(axis) for axis in layout.axes],
-            "groups": [
-                asdict(group) | {"subsets": [{"members": subset} for subset in group.subsets]}
-                for group in layout.groups
-            ],
-            "class_axes": layout.class_axes,
-            "graph_of": layout.graph_of,
-        },
-        graphs=[
-            {
-                "node_count": len(graph.nodes),
-                "tensor_count": len(graph.tensors),
-                "metadata_count": len(graph.metadata),
-                "lanes": [asdict(lane) for lane in graph.lanes],
-                "schedule": [asdict(step) for step in graph.schedule],
-            }
-            for graph in trace.graphs
-        ],
+        layout=_layout_fields(trace.layout),
+        graphs=_graph_fields(trace.graphs, outline.contents, lists_steps=rule is None),
         warnings=trace.warnings,
         batching=asdict(trace.batching) if trace.batching else None,
+        schedule_rule=asdict(rule) if rule else None,
+        recording=_recording_fields(trace.recording, outline.recorded_contents),
     )
     if trace.foreign:
         later = manifest_pb2.Manifest.FromString(trace.foreign)
@@ -63,6 +71,7 @@ def encode_manifest(trace: Trace) -> bytes:
 
 
 def decode_manifest(record: bytes) -> Outline:
+    """A manifest of format 1 is one without repeats, a schedule's rule and a recording."""
     manifest = manifest_pb2.Manifest.FromString(record)
     if manifest.major_version == 0:
         raise TraceError("the manifest has no format version.")
@@ -71,31 +80,26 @@ def decode_manifest(record: bytes) -> Outline:
             f"written in format version {manifest.major_version}, and this itercast reads up to "
             f"version {MAJOR_VERSION}. Upgrade itercast."
         )
-    graphs = tuple(
-        Graph(
-            nodes=(),
-            lanes=tuple(Lane(lane.name, lane.is_host) for lane in graph.lanes),
-            schedule=tuple(Step(s.segment, _optional(s, "micro_batch")) for s in graph.schedule),
+    if manifest.needs:
+        raise TraceError(
+            f"it needs {manifest.needs[0]!r:.60}, which this itercast lacks. Upgrade itercast."
         )
-        for graph in manifest.graphs
-    )
     trace = Trace(
-        graphs=graphs,
+        graphs=_decode_graphs(manifest.graphs),
         layout=_decode_layout(manifest.layout),
         batching=_decode_batching(manifest.batching) if manifest.HasField("batching") else None,
         provenance=_decode_provenance(manifest.provenance),
         warnings=tuple(manifest.warnings),
+        recording=_decode_recording(manifest.recording) if manifest.HasField("recording") else None,
     )
-    counts = (
-        [graph.node_count for graph in manifest.graphs],
-        [graph.tensor_count for graph in manifest.graphs],
-        [graph.metadata_count for graph in manifest.graphs],
-    )
-    minor_version = manifest.minor_version
+    if manifest.HasField("schedule_rule"):
+        trace = with_rule(trace, _decode_rule(manifest.schedule_rule, len(trace.graphs)))
+    contents = _decode_contents(manifest.graphs), _decode_contents(manifest.recording.graphs)
+    minor_version = manifest.minor_version if manifest.major_version == MAJOR_VERSION else 0
     if keep_only_unknown(manifest) or minor_version > MINOR_VERSION:
         manifest.minor_version = minor_version
         trace = replace(trace, foreign=manifest.SerializeToString(deterministic=True))
-    return Outline(trace, *counts)
+    return Outline(trace, *contents)
 
 
 def encode_tensor(tensor: Tensor) -> bytes:
@@ -125,6 +129,92 @@ def decode_tensor(record: bytes) -> Tensor:
     if UnknownFieldSet(message) and keep_only_unknown(message):
         return replace(tensor, foreign=message.SerializeToString())
     return tensor
+
+
+def _layout_fields(layout: Layout) -> dict[str, Any]:
+    return {
+        "axes": [asdict(axis) for axis in layout.axes],
+        "groups": [
+            asdict(group) | {"subsets": [{"members": subset} for subset in group.subsets]}
+            for group in layout.groups
+        ],
+        "class_axes": layout.class_axes,
+        "graph_of": layout.graph_of,
+    }
+
+
+def _graph_fields(
+    graphs: Sequence[Graph], contents: list[Contents], lists_steps: bool
+) -> list[dict[str, Any]]:
+    return [
+        {
+            "node_count": nodes.records,
+            "tensor_count": tensors.records,
+            "metadata_count": metadata_count,
+            "node_repeats": [each._asdict() for each in nodes.repeats],
+            "tensor_repeats": [each._asdict() for each in tensors.repeats],
+            "lanes": [asdict(lane) for lane in graph.lanes],
+            "schedule": [asdict(step) for step in graph.schedule] if lists_steps else [],
+        }
+        for graph, (nodes, tensors, metadata_count) in zip(graphs, contents, strict=True)
+    ]
+
+
+def _recording_fields(
+    recording: RecordedModel | None, contents: list[Contents]
+) -> dict[str, Any] | None:
+    if recording is None:
+        return None
+    return asdict(recording) | {
+        "graphs": _graph_fields(recording.graphs, contents, lists_steps=True),
+        "layout": _layout_fields(recording.layout),
+        "options": {name: {"words": words} for name, words in recording.options.items()},
+    }
+
+
+def _decode_graphs(graphs: Iterable[manifest_pb2.Graph]) -> tuple[Graph, ...]:
+    return tuple(
+        Graph(
+            nodes=(),
+            lanes=tuple(Lane(lane.name, lane.is_host) for lane in graph.lanes),
+            schedule=tuple(Step(s.segment, _optional(s, "micro_batch")) for s in graph.schedule),
+        )
+        for graph in graphs
+    )
+
+
+def _decode_contents(graphs: Iterable[manifest_pb2.Graph]) -> list[Contents]:
+    def listing(count: int, repeats: Iterable[manifest_pb2.Repeat]) -> Listing:
+        return Listing(count, [Repeat(r.start, r.length, r.copies, r.strides[:]) for r in repeats])
+
+    return [
+        Contents(
+            listing(graph.node_count, graph.node_repeats),
+            listing(graph.tensor_count, graph.tensor_repeats),
+            graph.metadata_count,
+        )
+        for graph in graphs
+    ]
+
+
+def _decode_recording(recording: manifest_pb2.RecordedModel) -> RecordedModel:
+    return RecordedModel(
+        graphs=_decode_graphs(recording.graphs),
+        layout=_decode_layout(recording.layout),
+        warnings=tuple(recording.warnings),
+        options={name: tuple(each.words) for name, each in sorted(recording.options.items())},
+        fixed=tuple(recording.fixed),
+    )
+
+
+def _decode_rule(message: manifest_pb2.Batching, graph_count: int) -> Batching:
+    rule = _decode_batching(message)
+    if rule.pipeline not in PIPELINES:
+        raise TraceError(f"its pipeline {rule.pipeline!r:.60} is unknown. Upgrade itercast.")
+    turns = rule.micro_batches * rule.parts_per_stage
+    if not 1 <= turns <= MAX_MICRO_BATCHES or 2 * rule.parts_per_stage * graph_count > MAX_TASKS:
+        raise TraceError(f"its schedule of {rule.micro_batches:,} micro-batches is out of range.")
+    return rule
 
 
 def _decode_layout(layout: manifest_pb2.Layout) -> Layout:

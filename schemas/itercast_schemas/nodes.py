@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -108,6 +109,9 @@ class DdpSettings(Struct, omit_defaults=True, frozen=True, kw_only=True, gc=Fals
     """The gradient stays in its bucket, so it is not copied back."""
 
 
+_DEFAULT_DDP = DdpSettings()
+
+
 class Gradient(Struct, omit_defaults=True, frozen=True, kw_only=True, gc=False):
     """Marks a collective as the reduction of one parameter's gradient, which fusion may merge."""
 
@@ -122,7 +126,12 @@ class Gradient(Struct, omit_defaults=True, frozen=True, kw_only=True, gc=False):
     sparse: bool = False
     parameter_dtype: str = ""
     """Given where the gradient is sent in another type."""
-    ddp: DdpSettings = DdpSettings()
+    ddp: DdpSettings = _DEFAULT_DDP
+
+    def __post_init__(self) -> None:
+        # A content hash leaves defaults out, and msgspec knows a default by its identity.
+        if self.ddp == _DEFAULT_DDP:
+            force_setattr(self, "ddp", _DEFAULT_DDP)
 
 
 class Peer(Struct, frozen=True, gc=False):

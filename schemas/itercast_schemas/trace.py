@@ -1,11 +1,15 @@
 """The in-memory trace: what a model does in one iteration, on any cluster."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct, field
 
 from itercast_schemas.layout import Layout
 from itercast_schemas.nodes import Node, Tensor
 
 UNDISCLOSED_DEVICE = "an undisclosed device"
+# The option of a layer table's provenance that lists the rows without a size for their output.
+UNSIZED_ROWS = "rows_without_activation_bytes"
 
 
 class Lane(Struct, frozen=True):
@@ -23,14 +27,14 @@ class Step(Struct, frozen=True):
     """None for a segment that runs once an iteration, such as the optimizer."""
 
 
-class Graph(Struct, frozen=True, kw_only=True):
+class Graph(Struct, frozen=True, kw_only=True, weakref=True):
     """The work of one class of ranks."""
 
     nodes: tuple[Node, ...]
     """In program order."""
     tensors: tuple[Tensor, ...] = ()
     lanes: tuple[Lane, ...] = (Lane("device"),)
-    schedule: tuple[Step, ...] = (Step(0),)
+    schedule: Sequence[Step] = (Step(0),)
     """A step starts when the compute of the one before has ended."""
     metadata: tuple[bytes, ...] = ()
     """Encoded Chakra metadata nodes, which are kept and never run."""
@@ -66,6 +70,19 @@ class Provenance(Struct, frozen=True, kw_only=True):
     """Tokens in one micro-batch of one model replica."""
 
 
+class RecordedModel(Struct, frozen=True, kw_only=True):
+    """What the exporter made, before pipelines, ZeRO and micro-batches were applied to it."""
+
+    graphs: Sequence[Graph] = ()
+    """Empty where they are the trace's own."""
+    layout: Layout
+    warnings: tuple[str, ...] = ()
+    options: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The options of the parallel layout that were applied, each with its values as text."""
+    fixed: tuple[str, ...] = ()
+    """Options and axes, besides `tp` and `ep`, whose change needs a new recording."""
+
+
 class Trace(Struct, frozen=True, kw_only=True):
     """One training iteration of a model, independent of cluster and policy."""
 
@@ -75,6 +92,8 @@ class Trace(Struct, frozen=True, kw_only=True):
     provenance: Provenance = field(default_factory=Provenance)
     warnings: tuple[str, ...] = ()
     """What the exporter had to assume or leave out. Every result repeats them."""
+    recording: RecordedModel | None = None
+    """From which another layout can be made. No replay reads it."""
     foreign: bytes = b""
     """An encoded manifest, with only the fields that this version does not know."""
 

@@ -81,14 +81,14 @@ def test_a_factory_and_a_live_module_are_models_too(cli):
 
 def test_a_stored_trace_is_refused_with_the_export_that_would_do_it(cli):
     itercast.export("gpt", **TINY, parallel={"tp": 2}).save("gpt.etz")
-    refused = cli("simulate", "gpt.etz", "--system", "dgx-h100", "--zero", 1, "--parallel", "pp=2")
+    refused = cli("simulate", "gpt.etz", "--system", "dgx-h100", "--zero", 1, "--batch", 2)
     assert refused.status == 2
     assert cli(*shlex.split(refused.err.partition("run: itercast ")[2])).status == 0
-    due = itercast.export("gpt", **TINY, parallel={"tp": 2, "pp": 2}, zero=1)
+    due = itercast.export("gpt", **TINY | {"batch": 2}, parallel={"tp": 2}, zero=1)
     assert itercast.diff("new.etz", due).same
 
 
-@pytest.mark.parametrize("vary", [{"zero": [0]}, {"autocast": [False]}, {"batch": ["default"]}])
+@pytest.mark.parametrize("vary", [{"autocast": [False]}, {"batch": ["default"]}])
 def test_off_cannot_undo_what_a_stored_trace_has(vary):
     with pytest.raises(itercast.ConfigError, match="exported already"):
         swept(vary, itercast.export("layers.csv", zero=1))

@@ -231,9 +231,9 @@ def test_whole_microseconds_keep_their_sum(path):
 
 def test_a_newer_major_version_is_refused(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(manifest, "MAJOR_VERSION", 2)
+        patch.setattr(manifest, "MAJOR_VERSION", 3)
         EVERY_FIELD.save(path)
-    with pytest.raises(itercast.TraceError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(itercast.TraceError, match=r"format version 3.*Upgrade"):
         itercast.load(path)
 
 

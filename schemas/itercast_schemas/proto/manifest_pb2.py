@@ -14,41 +14,51 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%itercast_schemas/proto/manifest.proto\x12\x0citercast.etz\"\xed\x01\n\x08Manifest\x12\x15\n\rmajor_version\x18\x01 \x01(\r\x12\x15\n\rminor_version\x18\x02 \x01(\r\x12,\n\nprovenance\x18\x03 \x01(\x0b\x32\x18.itercast.etz.Provenance\x12$\n\x06layout\x18\x04 \x01(\x0b\x32\x14.itercast.etz.Layout\x12#\n\x06graphs\x18\x05 \x03(\x0b\x32\x13.itercast.etz.Graph\x12\x10\n\x08warnings\x18\x06 \x03(\t\x12(\n\x08\x62\x61tching\x18\x07 \x01(\x0b\x32\x16.itercast.etz.Batching\"L\n\x08\x42\x61tching\x12\x15\n\rmicro_batches\x18\x01 \x01(\x04\x12\x10\n\x08pipeline\x18\x02 \x01(\t\x12\x17\n\x0fparts_per_stage\x18\x03 \x01(\r\"\xe7\x02\n\nProvenance\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x36\n\x07options\x18\x03 \x03(\x0b\x32%.itercast.etz.Provenance.OptionsEntry\x12\x38\n\x08versions\x18\x04 \x03(\x0b\x32&.itercast.etz.Provenance.VersionsEntry\x12\x13\n\x0bmeasured_on\x18\x05 \x01(\t\x12\x14\n\x07samples\x18\x06 \x01(\x04H\x00\x88\x01\x01\x12\x13\n\x06tokens\x18\x07 \x01(\x04H\x01\x88\x01\x01\x12\x10\n\x08\x62ucketed\x18\x08 \x01(\x08\x1a.\n\x0cOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\n\n\x08_samplesB\t\n\x07_tokens\"u\n\x06Layout\x12 \n\x04\x61xes\x18\x01 \x03(\x0b\x32\x12.itercast.etz.Axis\x12#\n\x06groups\x18\x02 \x03(\x0b\x32\x13.itercast.etz.Group\x12\x12\n\nclass_axes\x18\x03 \x03(\t\x12\x10\n\x08graph_of\x18\x04 \x03(\r\"V\n\x04\x41xis\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\x04size\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x16\n\tdimension\x18\x03 \x01(\rH\x01\x88\x01\x01\x42\x07\n\x05_sizeB\x0c\n\n_dimension\"J\n\x05Group\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x61xes\x18\x02 \x03(\t\x12%\n\x07subsets\x18\x03 \x03(\x0b\x32\x14.itercast.etz.Subset\"\x19\n\x06Subset\x12\x0f\n\x07members\x18\x01 \x03(\r\"\x92\x01\n\x05Graph\x12\x12\n\nnode_count\x18\x01 \x01(\x04\x12\x14\n\x0ctensor_count\x18\x02 \x01(\x04\x12!\n\x05lanes\x18\x03 \x03(\x0b\x32\x12.itercast.etz.Lane\x12$\n\x08schedule\x18\x04 \x03(\x0b\x32\x12.itercast.etz.Step\x12\x16\n\x0emetadata_count\x18\x05 \x01(\x04\"%\n\x04Lane\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07is_host\x18\x02 \x01(\x08\"A\n\x04Step\x12\x0f\n\x07segment\x18\x01 \x01(\r\x12\x18\n\x0bmicro_batch\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x0e\n\x0c_micro_batch\"\xd8\x01\n\x06Tensor\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x10\n\x08\x65lements\x18\x04 \x01(\x04\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x0c\n\x04name\x18\x06 \x01(\t\x12\x15\n\rrequires_grad\x18\x07 \x01(\x08\x12\x15\n\x08producer\x18\x08 \x01(\x04H\x00\x88\x01\x01\x12\x15\n\x08last_use\x18\t \x01(\x04H\x01\x88\x01\x01\x12\x12\n\ndivided_by\x18\n \x01(\tB\x0b\n\t_producerB\x0b\n\t_last_useb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%itercast_schemas/proto/manifest.proto\x12\x0citercast.etz\"\xdb\x02\n\x08Manifest\x12\x15\n\rmajor_version\x18\x01 \x01(\r\x12\x15\n\rminor_version\x18\x02 \x01(\r\x12,\n\nprovenance\x18\x03 \x01(\x0b\x32\x18.itercast.etz.Provenance\x12$\n\x06layout\x18\x04 \x01(\x0b\x32\x14.itercast.etz.Layout\x12#\n\x06graphs\x18\x05 \x03(\x0b\x32\x13.itercast.etz.Graph\x12\x10\n\x08warnings\x18\x06 \x03(\t\x12(\n\x08\x62\x61tching\x18\x07 \x01(\x0b\x32\x16.itercast.etz.Batching\x12\r\n\x05needs\x18\x08 \x03(\t\x12-\n\rschedule_rule\x18\t \x01(\x0b\x32\x16.itercast.etz.Batching\x12.\n\trecording\x18\n \x01(\x0b\x32\x1b.itercast.etz.RecordedModel\"\xfb\x01\n\rRecordedModel\x12#\n\x06graphs\x18\x01 \x03(\x0b\x32\x13.itercast.etz.Graph\x12$\n\x06layout\x18\x02 \x01(\x0b\x32\x14.itercast.etz.Layout\x12\x39\n\x07options\x18\x03 \x03(\x0b\x32(.itercast.etz.RecordedModel.OptionsEntry\x12\r\n\x05\x66ixed\x18\x04 \x03(\t\x12\x10\n\x08warnings\x18\x05 \x03(\t\x1a\x43\n\x0cOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.itercast.etz.Words:\x02\x38\x01\"\x16\n\x05Words\x12\r\n\x05words\x18\x01 \x03(\t\"L\n\x08\x42\x61tching\x12\x15\n\rmicro_batches\x18\x01 \x01(\x04\x12\x10\n\x08pipeline\x18\x02 \x01(\t\x12\x17\n\x0fparts_per_stage\x18\x03 \x01(\r\"\xe7\x02\n\nProvenance\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x36\n\x07options\x18\x03 \x03(\x0b\x32%.itercast.etz.Provenance.OptionsEntry\x12\x38\n\x08versions\x18\x04 \x03(\x0b\x32&.itercast.etz.Provenance.VersionsEntry\x12\x13\n\x0bmeasured_on\x18\x05 \x01(\t\x12\x14\n\x07samples\x18\x06 \x01(\x04H\x00\x88\x01\x01\x12\x13\n\x06tokens\x18\x07 \x01(\x04H\x01\x88\x01\x01\x12\x10\n\x08\x62ucketed\x18\x08 \x01(\x08\x1a.\n\x0cOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\n\n\x08_samplesB\t\n\x07_tokens\"u\n\x06Layout\x12 \n\x04\x61xes\x18\x01 \x03(\x0b\x32\x12.itercast.etz.Axis\x12#\n\x06groups\x18\x02 \x03(\x0b\x32\x13.itercast.etz.Group\x12\x12\n\nclass_axes\x18\x03 \x03(\t\x12\x10\n\x08graph_of\x18\x04 \x03(\r\"V\n\x04\x41xis\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\x04size\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x16\n\tdimension\x18\x03 \x01(\rH\x01\x88\x01\x01\x42\x07\n\x05_sizeB\x0c\n\n_dimension\"J\n\x05Group\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x61xes\x18\x02 \x03(\t\x12%\n\x07subsets\x18\x03 \x03(\x0b\x32\x14.itercast.etz.Subset\"\x19\n\x06Subset\x12\x0f\n\x07members\x18\x01 \x03(\r\"\xec\x01\n\x05Graph\x12\x12\n\nnode_count\x18\x01 \x01(\x04\x12\x14\n\x0ctensor_count\x18\x02 \x01(\x04\x12!\n\x05lanes\x18\x03 \x03(\x0b\x32\x12.itercast.etz.Lane\x12$\n\x08schedule\x18\x04 \x03(\x0b\x32\x12.itercast.etz.Step\x12\x16\n\x0emetadata_count\x18\x05 \x01(\x04\x12*\n\x0cnode_repeats\x18\x06 \x03(\x0b\x32\x14.itercast.etz.Repeat\x12,\n\x0etensor_repeats\x18\x07 \x03(\x0b\x32\x14.itercast.etz.Repeat\"H\n\x06Repeat\x12\r\n\x05start\x18\x01 \x01(\x04\x12\x0e\n\x06length\x18\x02 \x01(\x04\x12\x0e\n\x06\x63opies\x18\x03 \x01(\x04\x12\x0f\n\x07strides\x18\x04 \x03(\x12\"%\n\x04Lane\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07is_host\x18\x02 \x01(\x08\"A\n\x04Step\x12\x0f\n\x07segment\x18\x01 \x01(\r\x12\x18\n\x0bmicro_batch\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x0e\n\x0c_micro_batch\"\xd8\x01\n\x06Tensor\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x10\n\x08\x65lements\x18\x04 \x01(\x04\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x0c\n\x04name\x18\x06 \x01(\t\x12\x15\n\rrequires_grad\x18\x07 \x01(\x08\x12\x15\n\x08producer\x18\x08 \x01(\x04H\x00\x88\x01\x01\x12\x15\n\x08last_use\x18\t \x01(\x04H\x01\x88\x01\x01\x12\x12\n\ndivided_by\x18\n \x01(\tB\x0b\n\t_producerB\x0b\n\t_last_useb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'itercast_schemas.proto.manifest_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
+  _globals['_RECORDEDMODEL_OPTIONSENTRY']._options = None
+  _globals['_RECORDEDMODEL_OPTIONSENTRY']._serialized_options = b'8\001'
   _globals['_PROVENANCE_OPTIONSENTRY']._options = None
   _globals['_PROVENANCE_OPTIONSENTRY']._serialized_options = b'8\001'
   _globals['_PROVENANCE_VERSIONSENTRY']._options = None
   _globals['_PROVENANCE_VERSIONSENTRY']._serialized_options = b'8\001'
   _globals['_MANIFEST']._serialized_start=56
-  _globals['_MANIFEST']._serialized_end=293
-  _globals['_BATCHING']._serialized_start=295
-  _globals['_BATCHING']._serialized_end=371
-  _globals['_PROVENANCE']._serialized_start=374
-  _globals['_PROVENANCE']._serialized_end=733
-  _globals['_PROVENANCE_OPTIONSENTRY']._serialized_start=615
-  _globals['_PROVENANCE_OPTIONSENTRY']._serialized_end=661
-  _globals['_PROVENANCE_VERSIONSENTRY']._serialized_start=663
-  _globals['_PROVENANCE_VERSIONSENTRY']._serialized_end=710
-  _globals['_LAYOUT']._serialized_start=735
-  _globals['_LAYOUT']._serialized_end=852
-  _globals['_AXIS']._serialized_start=854
-  _globals['_AXIS']._serialized_end=940
-  _globals['_GROUP']._serialized_start=942
-  _globals['_GROUP']._serialized_end=1016
-  _globals['_SUBSET']._serialized_start=1018
-  _globals['_SUBSET']._serialized_end=1043
-  _globals['_GRAPH']._serialized_start=1046
-  _globals['_GRAPH']._serialized_end=1192
-  _globals['_LANE']._serialized_start=1194
-  _globals['_LANE']._serialized_end=1231
-  _globals['_STEP']._serialized_start=1233
-  _globals['_STEP']._serialized_end=1298
-  _globals['_TENSOR']._serialized_start=1301
-  _globals['_TENSOR']._serialized_end=1517
+  _globals['_MANIFEST']._serialized_end=403
+  _globals['_RECORDEDMODEL']._serialized_start=406
+  _globals['_RECORDEDMODEL']._serialized_end=657
+  _globals['_RECORDEDMODEL_OPTIONSENTRY']._serialized_start=590
+  _globals['_RECORDEDMODEL_OPTIONSENTRY']._serialized_end=657
+  _globals['_WORDS']._serialized_start=659
+  _globals['_WORDS']._serialized_end=681
+  _globals['_BATCHING']._serialized_start=683
+  _globals['_BATCHING']._serialized_end=759
+  _globals['_PROVENANCE']._serialized_start=762
+  _globals['_PROVENANCE']._serialized_end=1121
+  _globals['_PROVENANCE_OPTIONSENTRY']._serialized_start=1003
+  _globals['_PROVENANCE_OPTIONSENTRY']._serialized_end=1049
+  _globals['_PROVENANCE_VERSIONSENTRY']._serialized_start=1051
+  _globals['_PROVENANCE_VERSIONSENTRY']._serialized_end=1098
+  _globals['_LAYOUT']._serialized_start=1123
+  _globals['_LAYOUT']._serialized_end=1240
+  _globals['_AXIS']._serialized_start=1242
+  _globals['_AXIS']._serialized_end=1328
+  _globals['_GROUP']._serialized_start=1330
+  _globals['_GROUP']._serialized_end=1404
+  _globals['_SUBSET']._serialized_start=1406
+  _globals['_SUBSET']._serialized_end=1431
+  _globals['_GRAPH']._serialized_start=1434
+  _globals['_GRAPH']._serialized_end=1670
+  _globals['_REPEAT']._serialized_start=1672
+  _globals['_REPEAT']._serialized_end=1744
+  _globals['_LANE']._serialized_start=1746
+  _globals['_LANE']._serialized_end=1783
+  _globals['_STEP']._serialized_start=1785
+  _globals['_STEP']._serialized_end=1850
+  _globals['_TENSOR']._serialized_start=1853
+  _globals['_TENSOR']._serialized_end=2069
 # @@protoc_insertion_point(module_scope)

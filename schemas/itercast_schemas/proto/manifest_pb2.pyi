@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Manifest(_message.Message):
-    __slots__ = ("major_version", "minor_version", "provenance", "layout", "graphs", "warnings", "batching")
+    __slots__ = ("major_version", "minor_version", "provenance", "layout", "graphs", "warnings", "batching", "needs", "schedule_rule", "recording")
     MAJOR_VERSION_FIELD_NUMBER: _ClassVar[int]
     MINOR_VERSION_FIELD_NUMBER: _ClassVar[int]
     PROVENANCE_FIELD_NUMBER: _ClassVar[int]
@@ -14,6 +14,9 @@ class Manifest(_message.Message):
     GRAPHS_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     BATCHING_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULE_RULE_FIELD_NUMBER: _ClassVar[int]
+    RECORDING_FIELD_NUMBER: _ClassVar[int]
     major_version: int
     minor_version: int
     provenance: Provenance
@@ -21,7 +24,37 @@ class Manifest(_message.Message):
     graphs: _containers.RepeatedCompositeFieldContainer[Graph]
     warnings: _containers.RepeatedScalarFieldContainer[str]
     batching: Batching
-    def __init__(self, major_version: _Optional[int] = ..., minor_version: _Optional[int] = ..., provenance: _Optional[_Union[Provenance, _Mapping]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., graphs: _Optional[_Iterable[_Union[Graph, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., batching: _Optional[_Union[Batching, _Mapping]] = ...) -> None: ...
+    needs: _containers.RepeatedScalarFieldContainer[str]
+    schedule_rule: Batching
+    recording: RecordedModel
+    def __init__(self, major_version: _Optional[int] = ..., minor_version: _Optional[int] = ..., provenance: _Optional[_Union[Provenance, _Mapping]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., graphs: _Optional[_Iterable[_Union[Graph, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., batching: _Optional[_Union[Batching, _Mapping]] = ..., needs: _Optional[_Iterable[str]] = ..., schedule_rule: _Optional[_Union[Batching, _Mapping]] = ..., recording: _Optional[_Union[RecordedModel, _Mapping]] = ...) -> None: ...
+
+class RecordedModel(_message.Message):
+    __slots__ = ("graphs", "layout", "options", "fixed", "warnings")
+    class OptionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Words
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Words, _Mapping]] = ...) -> None: ...
+    GRAPHS_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    FIXED_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    graphs: _containers.RepeatedCompositeFieldContainer[Graph]
+    layout: Layout
+    options: _containers.MessageMap[str, Words]
+    fixed: _containers.RepeatedScalarFieldContainer[str]
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, graphs: _Optional[_Iterable[_Union[Graph, _Mapping]]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., options: _Optional[_Mapping[str, Words]] = ..., fixed: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Words(_message.Message):
+    __slots__ = ("words",)
+    WORDS_FIELD_NUMBER: _ClassVar[int]
+    words: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, words: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Batching(_message.Message):
     __slots__ = ("micro_batches", "pipeline", "parts_per_stage")
@@ -106,18 +139,34 @@ class Subset(_message.Message):
     def __init__(self, members: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Graph(_message.Message):
-    __slots__ = ("node_count", "tensor_count", "lanes", "schedule", "metadata_count")
+    __slots__ = ("node_count", "tensor_count", "lanes", "schedule", "metadata_count", "node_repeats", "tensor_repeats")
     NODE_COUNT_FIELD_NUMBER: _ClassVar[int]
     TENSOR_COUNT_FIELD_NUMBER: _ClassVar[int]
     LANES_FIELD_NUMBER: _ClassVar[int]
     SCHEDULE_FIELD_NUMBER: _ClassVar[int]
     METADATA_COUNT_FIELD_NUMBER: _ClassVar[int]
+    NODE_REPEATS_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_REPEATS_FIELD_NUMBER: _ClassVar[int]
     node_count: int
     tensor_count: int
     lanes: _containers.RepeatedCompositeFieldContainer[Lane]
     schedule: _containers.RepeatedCompositeFieldContainer[Step]
     metadata_count: int
-    def __init__(self, node_count: _Optional[int] = ..., tensor_count: _Optional[int] = ..., lanes: _Optional[_Iterable[_Union[Lane, _Mapping]]] = ..., schedule: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., metadata_count: _Optional[int] = ...) -> None: ...
+    node_repeats: _containers.RepeatedCompositeFieldContainer[Repeat]
+    tensor_repeats: _containers.RepeatedCompositeFieldContainer[Repeat]
+    def __init__(self, node_count: _Optional[int] = ..., tensor_count: _Optional[int] = ..., lanes: _Optional[_Iterable[_Union[Lane, _Mapping]]] = ..., schedule: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., metadata_count: _Optional[int] = ..., node_repeats: _Optional[_Iterable[_Union[Repeat, _Mapping]]] = ..., tensor_repeats: _Optional[_Iterable[_Union[Repeat, _Mapping]]] = ...) -> None: ...
+
+class Repeat(_message.Message):
+    __slots__ = ("start", "length", "copies", "strides")
+    START_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
+    STRIDES_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    length: int
+    copies: int
+    strides: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, start: _Optional[int] = ..., length: _Optional[int] = ..., copies: _Optional[int] = ..., strides: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Lane(_message.Message):
     __slots__ = ("name", "is_host")

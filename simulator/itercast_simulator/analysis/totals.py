@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from itercast_schemas.content_hash import content_hash
 from itercast_schemas.nodes import MATRIX_KINDS, Collective, Compute, Node, Phase, TensorRole
+from itercast_schemas.pipeline_schedules import runs_of_segments
 from itercast_schemas.trace import Graph, Trace
 from itercast_simulator.compute.timer import ComputeTimer
 
@@ -132,9 +133,7 @@ def _gradients(graph: Graph) -> list[Collective]:
 
 def with_runs(graph: Graph, micro_batches: int | None = None) -> Iterator[tuple[Node, int]]:
     """Each node, and how often an iteration runs it: as scheduled, or with that many."""
-    steps = Counter(step.segment for step in graph.schedule)
-    for step in graph.schedule if micro_batches else ():
-        steps[step.segment] = 1 if step.micro_batch is None else micro_batches or 1
+    steps = runs_of_segments(graph, micro_batches)
     for node in graph.nodes:
         if isinstance(node, Collective) and node.once_per_step:
             yield node, 1

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from itercast_schemas.pipeline_schedules import (
     PIPELINES,
     micro_batches_at,
+    rule_of,
     stages_of,
     with_schedules,
 )
@@ -62,6 +63,9 @@ def micro_batches_of(trace: Trace, ranks: int) -> MicroBatches:
     if batching := trace.batching:
         count = micro_batches_at(batching, trace.layout, ranks)
         return MicroBatches(count, batching.pipeline, stages, batching.parts_per_stage)
+    if (rule := rule_of(trace)) and rule.micro_batches > 1:
+        return MicroBatches(rule.micro_batches, rule.pipeline, stages, rule.parts_per_stage)
+    # Format 1 listed every step.
     schedule = trace.graphs[0].schedule
     count = 1 + max(step.micro_batch or 0 for step in schedule)
     parts = schedule[-1].segment // 2

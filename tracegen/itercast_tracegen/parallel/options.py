@@ -35,6 +35,10 @@ def _pipeline(text: str) -> str:
     raise ConfigError(f"--pipeline takes gpipe, 1f1b or interleaved:V with V > 1, not {text!r}.")
 
 
+def parts_of(pipeline: str | None) -> int:
+    return int((pipeline or "").partition(":")[2] or 1)
+
+
 class ParallelOptions(Options):
     """None and empty mean that the user did not ask."""
 
@@ -86,7 +90,7 @@ class ParallelOptions(Options):
         self.check_steps(self.micro_batches or 1)
 
     def check_steps(self, micro_batches: int) -> None:
-        """Before the schedules are listed. Each of their steps is a task at least."""
+        """Each step of a schedule is a task at least, in a replay without shortcuts."""
         steps = 2 * self.stages * self.parts_per_stage * micro_batches
         if steps > MAX_TASKS:
             raise ConfigError(
@@ -108,7 +112,7 @@ class ParallelOptions(Options):
     @property
     def parts_per_stage(self) -> int:
         """Parts of the model on each stage."""
-        return int((self.pipeline or "").partition(":")[2] or 1)
+        return parts_of(self.pipeline)
 
     @property
     def senders(self) -> int:

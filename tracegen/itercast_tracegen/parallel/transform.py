@@ -6,7 +6,7 @@ from itercast_schemas.errors import ConfigError
 from itercast_schemas.layout import DATA_PARALLEL, Group
 from itercast_schemas.limits import MAX_MICRO_BATCHES
 from itercast_schemas.nodes import Collective, Compute
-from itercast_schemas.pipeline_schedules import scheduled_for, with_schedules
+from itercast_schemas.pipeline_schedules import micro_batches_at, with_rule
 from itercast_schemas.trace import Batching, Graph, Provenance, Trace
 from itercast_tracegen.importers.layer_table import unsized_rows
 from itercast_tracegen.parallel.accumulation import accumulate_gradients
@@ -58,12 +58,15 @@ def parallelize(trace: Trace, asked: ParallelOptions) -> Trace:
         layout=replace(layout, groups=(*layout.groups, *tie_groups)),
         warnings=(*trace.warnings, *_warnings(graphs, asked)),
     )
-    if asked.global_batch is None:
-        return with_schedules(
-            trace, asked.schedule, asked.parts_per_stage, asked.micro_batches or 1
-        )
-    trace = replace(trace, batching=_batching(trace, asked, asked.global_batch))
-    return scheduled_for(trace, layout.fixed_ranks)
+    count = asked.micro_batches or 1
+    if asked.global_batch:
+        batching = _batching(trace, asked, asked.global_batch)
+        count = micro_batches_at(batching, trace.layout, layout.fixed_ranks)
+        trace = replace(trace, batching=batching)
+    rule = Batching(
+        micro_batches=count, pipeline=asked.schedule, parts_per_stage=asked.parts_per_stage
+    )
+    return with_rule(trace, rule)
 
 
 def _divide(graph: Graph, asked: ParallelOptions, provenance: Provenance) -> Division:
