@@ -98,7 +98,7 @@ def _add_graphs(
     for index, graph in enumerate(graphs):
         nodes, node_repeats = without_copies(graph.nodes)
         tensors, tensor_repeats = without_copies(graph.tensors)
-        records = encode_nodes(nodes, graph, layout)
+        records = encode_nodes(replace(graph, nodes=tuple(nodes)), layout)
         header = next(records) + graph.header + (_PARTIAL if node_repeats else b"")
         members[f"{prefix}.{index}.et"] = chain([header], graph.metadata, records)
         members[f"{prefix}.{index}.tensors"] = map(encode_tensor, tensors)

@@ -1,6 +1,6 @@
 """Encodes a graph's nodes as Chakra records."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -15,12 +15,12 @@ from itercast_schemas.trace import Graph
 CHAKRA_VERSION = "1.0.0"
 
 
-def encode_nodes(nodes: Iterable[Node], graph: Graph, layout: Layout) -> Iterator[bytes]:
-    """The metadata record, then one record for each of these nodes of the graph."""
+def encode_nodes(graph: Graph, layout: Layout) -> Iterator[bytes]:
+    """The metadata record, then one record a node."""
     yield chakra_pb2.GlobalMetadata(version=CHAKRA_VERSION).SerializeToString()
     group_sizes = layout.least_group_sizes()
     owed_us = 0.0
-    for node in nodes:
+    for node in graph.nodes:
         # Chakra's durations are whole microseconds; carrying the remainder keeps their sum right.
         duration_us = 0
         if node.measured_s is not None:

@@ -60,7 +60,7 @@ def without_copies(items: Sequence[_Item]) -> tuple[list[_Item], list[Repeat]]:
 
 def with_copies(stored: Sequence[_Item], repeats: Iterable[Repeat]) -> tuple[_Item, ...]:
     items: list[_Item] = []
-    done = 0
+    done: int = 0
     for start, length, copies, strides in repeats:
         if not done <= start < start + length <= len(stored):
             raise TraceError("damaged: its repeated blocks overlap, or lie outside its records.")
@@ -70,7 +70,8 @@ def with_copies(stored: Sequence[_Item], repeats: Iterable[Repeat]) -> tuple[_It
         if next(left, None) is not None:
             raise TraceError("damaged: a repeated block has more strides than numbers.")
         items += chain.from_iterable(zip(*series, strict=True))
-    return (*items, *stored[done:])
+    items += stored[done:]
+    return tuple(items)
 
 
 class _Search:
