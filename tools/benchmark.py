@@ -34,7 +34,7 @@ class Work(NamedTuple):
     replay_speedup: int | None = None
 
 
-def works(resnet: Path | None) -> dict[str, Work]:
+def works(resnet: Path | None, recorded: Path | None) -> dict[str, Work]:
     return {
         "resnet": Work(
             "ResNet-50, 1,024 ranks, 4 chunks",
@@ -44,9 +44,14 @@ def works(resnet: Path | None) -> dict[str, Work]:
             replay_speedup=2000,
         ),
         "all-reduce": Work("1 GiB all-reduce, 4,096 ranks, 64 chunks", peer_inputs.all_reduce, 100),
-        "wide": Work("64 ranks of 3,000 nodes", partial(peer_inputs.chains, (8, 8), 3000, 20), 4),
-        "long": Work("8 ranks of 30,000 nodes", partial(peer_inputs.chains, (8,), 30_000, 100), 2),
+        "wide": unlike("64 ranks of 3,000 nodes", peer_inputs.converted, (8, 8), 3000, 100),
+        "long": unlike("8 ranks of 30,000 nodes", peer_inputs.converted, (8,), 30_000, 100),
+        "recorded": unlike("A recorded rank, on 64", peer_inputs.recorded, recorded, (8, 8)),
     }
+
+
+def unlike(label: str, write: Callable[..., None], *arguments: object) -> Work:
+    return Work(f"{label}, no two alike", partial(write, *arguments), speedup=3, memory_share=0.5)
 
 
 def run(command: list[str], folder: Path) -> tuple[float, float, str]:
@@ -102,6 +107,8 @@ def compare(work: Work, binary: Path, folder: Path) -> list[bool]:
         f"itercast {our_s:.2f} CPU s, {our_mb:.0f} MB, simulated {our_time_s * 1e3:.3f} ms; "
         f"{their_s / our_s:.1f} times as fast (target {work.speedup})"
     )
+    if work.memory_share:
+        figures += f", in {our_mb / their_mb:.0%} of the memory (target {work.memory_share:.0%})"
     is_small = work.memory_share is None or our_mb < work.memory_share * their_mb
     met = [report(work.label, figures, is_small and their_s >= work.speedup * our_s)]
     if work.replay_speedup:
@@ -117,16 +124,22 @@ def compare(work: Work, binary: Path, folder: Path) -> list[bool]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("astra", metavar="ASTRA")
-    parser.add_argument("--only", choices=works(None), action="append")
+    parser.add_argument("--only", choices=works(None, None), action="append")
     parser.add_argument("--resnet", type=Path, help="a rank's Chakra file, in place of our export")
+    parser.add_argument("--recorded", type=Path, help="a folder of a real run's Chakra files")
     arguments = parser.parse_args()
+    chosen = arguments.only or [
+        n for n in works(None, None) if n != "recorded" or arguments.recorded
+    ]
+    if "recorded" in chosen and not (arguments.recorded and any(arguments.recorded.glob("*.et"))):
+        parser.error("--recorded must name a folder with files such as trace.0.et.")
     if not (binary := shutil.which(arguments.astra)):
         parser.error(f"{arguments.astra} is no program.")
     compile_sources()
     peer_inputs.allow_many_open_files()
     met = []
-    for name, work in works(arguments.resnet).items():
-        if name in (arguments.only or [name]):
+    for name, work in works(arguments.resnet, arguments.recorded).items():
+        if name in chosen:
             with tempfile.TemporaryDirectory() as folder:
                 met += compare(work, Path(binary).resolve(), Path(folder, name))
     sys.exit(0 if all(met) else 1)

@@ -6,12 +6,13 @@ import random
 import resource
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from itercast_schemas.proto import chakra_pb2
 from itercast_schemas.records import framed, read_records
 from process_costs import process_cost
+from pytorch_nodes import converted_nodes, recorded_nodes
 
 # In ASTRA-sim's units: 200, 100 and 50 GB/s, and ns a hop.
 _SWITCHES = {
@@ -48,11 +49,28 @@ def all_reduce(folder: Path) -> None:
 
 def chains(sizes: tuple[int, ...], nodes: int, period: int, folder: Path) -> None:
     """No two ranks are alike. Every `period`th node is an all-reduce beside a chain of compute."""
+    _on_rings(sizes, folder, lambda rank: _chain(random.Random(rank), nodes, period))
+
+
+def converted(sizes: tuple[int, ...], nodes: int, period: int, folder: Path) -> None:
+    """The same, with nodes as Chakra's converter writes them from a run of PyTorch."""
+    _on_rings(sizes, folder, lambda rank: converted_nodes(rank, nodes, period))
+
+
+def recorded(source: Path, sizes: tuple[int, ...], folder: Path) -> None:
+    """The first rank of a recorded set, made into ranks that all differ."""
+    nodes = _read(min(source.glob("*.et")))
+    _on_rings(sizes, folder, lambda rank: recorded_nodes(rank, nodes))
+
+
+def _on_rings(
+    sizes: tuple[int, ...], folder: Path, nodes_of: Callable[[int], Iterable[chakra_pb2.Node]]
+) -> None:
     ring = {"topology": "Ring", "bandwidth": 100, "latency": 700}
     network = {key: [value] * len(sizes) for key, value in ring.items()}
     _configure(folder, network | {"npus_count": list(sizes)}, "ring", chunks=4)
     for rank in range(math.prod(sizes)):
-        _write(folder / f"w.{rank}.et", _chain(random.Random(rank), nodes, period))
+        _write(folder / f"w.{rank}.et", nodes_of(rank))
 
 
 def _chain(rng: random.Random, nodes: int, period: int) -> Iterator[chakra_pb2.Node]:
@@ -80,6 +98,11 @@ def _all_reduce(node: chakra_pb2.Node, size_bytes: int) -> chakra_pb2.Node:
     return node
 
 
+def _read(path: Path) -> list[chakra_pb2.Node]:
+    with path.open("rb") as file:
+        return [chakra_pb2.Node.FromString(record) for record in list(read_records(file))[1:]]
+
+
 def _write(path: Path, nodes: Iterable[chakra_pb2.Node]) -> None:
     with path.open("wb") as file:
         file.write(framed(chakra_pb2.GlobalMetadata(version="0.0.4").SerializeToString()))
@@ -88,8 +111,7 @@ def _write(path: Path, nodes: Iterable[chakra_pb2.Node]) -> None:
 
 def _drop_groups(path: Path) -> None:
     """Without a name, a collective spans all ranks, and needs no file of groups."""
-    with path.open("rb") as file:
-        nodes = [chakra_pb2.Node.FromString(record) for record in list(read_records(file))[1:]]
+    nodes = _read(path)
     for node in nodes:
         for attribute in [each for each in node.attr if each.name == "pg_name"]:
             node.attr.remove(attribute)

@@ -19,8 +19,10 @@ _Extent = Annotated[int, msgspec.Meta(ge=-MAX_COUNT, le=MAX_COUNT)]
 _SHAPES = msgspec.json.Decoder(tuple[tuple[_Extent, ...], ...])
 # Caches start afresh at this size, so that a file in which nothing repeats costs no memory.
 _MOST_CACHED = 8192
-_INPUTS, _OUTPUTS, _ATTRIBUTE, _HEADER_ATTRIBUTE = b"\x42", b"\x4a", b"\x52", b"\x12"
+INPUTS_TAG, OUTPUTS_TAG, ATTRIBUTE_TAG = b"\x42", b"\x4a", b"\x52"
+_HEADER_ATTRIBUTE = b"\x12"
 _parse_node = chakra_pb2.FlatNode.FromString
+NOT_A_NODE = "damaged: a record is not a Chakra node."
 
 _Meaning = TypeVar("_Meaning")
 
@@ -51,25 +53,23 @@ class RecordDecoder(Generic[_Meaning]):
     def __init__(self, interpret: Callable[[Content], _Meaning]) -> None:
         self._interpret = interpret
         self._meanings: dict[tuple[Any, ...], _Meaning] = {}
-        self._attributes: dict[bytes, Attribute] = {}
-        self._tensors: dict[bytes, tuple[str, tuple[Shape, ...]]] = {}
+        self._content = Contents().of
 
     def decode(self, record: bytes) -> tuple[int, str, list[int], list[int], int, _Meaning]:
         """Id, name, data_deps, ctrl_deps, duration in microseconds, and the content's meaning."""
         try:
             node = _parse_node(record)
         except DecodeError:
-            raise TraceError("damaged: a record is not a Chakra node.") from None
-        unknown = _unknown_fields(node) if UnknownFieldSet(node) else b""
+            raise TraceError(NOT_A_NODE) from None
+        unknown = unknown_fields(node) if UnknownFieldSet(node) else b""
         key = (node.type, node.start_time_micros, node.inputs, node.outputs, unknown, *node.attr[:])
         meaning = self._meanings.get(key)
         if meaning is None:
             try:
                 content = self._content(*key)  # type: ignore[arg-type]
-                meaning = _cached(self._meanings, key, self._interpret(content))
+                meaning = cached(self._meanings, key, self._interpret(content))
             except (TraceError, DecodeError) as cause:
-                problem = cause if isinstance(cause, TraceError) else "its attributes are damaged."
-                raise TraceError(f"node {node.id} ({node.name}): {problem}") from None
+                raise node_fault(node, cause) from None
         return (
             node.id,
             node.name,
@@ -79,28 +79,34 @@ class RecordDecoder(Generic[_Meaning]):
             meaning,
         )
 
-    def _content(
+
+class Contents:
+    """Makes contents from the fields of flat nodes."""
+
+    def __init__(self) -> None:
+        self._attributes: dict[bytes, Attribute] = {}
+        self._tensors: dict[bytes, tuple[str, tuple[Shape, ...]]] = {}
+
+    def of(
         self, kind: int, start_us: int, inputs: bytes, outputs: bytes, unknown: bytes, *rest: bytes
     ) -> Content:
-        foreign = b""
-        if start_us:
-            foreign = chakra_pb2.FlatNode(start_time_micros=start_us).SerializeToString()
+        foreign = start_time_field(start_us) if start_us else b""
         input_values, input_shapes = self._tensors_of(inputs)
         output_shapes = self._tensors_of(outputs)[1]
         if kind != NodeType.COMPUTE:
             input_shapes = output_shapes = ()
         if inputs and not input_shapes:
-            foreign += _INPUTS + framed(inputs)
+            foreign += INPUTS_TAG + framed(inputs)
         if outputs and not output_shapes:
-            foreign += _OUTPUTS + framed(outputs)
+            foreign += OUTPUTS_TAG + framed(outputs)
         known, attributes = KNOWN_ON.get(kind, KNOWN_ON[NodeType.COMPUTE]), {}
         for encoded in rest:
-            attribute = self._attributes.get(encoded) or _cached(
+            attribute = self._attributes.get(encoded) or cached(
                 self._attributes, encoded, _attribute(chakra_pb2.Attribute.FromString(encoded))
             )
             attributes[attribute.name] = attribute
             if attribute.name not in known:
-                foreign += _ATTRIBUTE + framed(attribute.encoded)
+                foreign += ATTRIBUTE_TAG + framed(attribute.encoded)
         foreign += unknown
         return Content(kind, attributes, input_values, input_shapes, output_shapes, foreign)
 
@@ -115,8 +121,17 @@ class RecordDecoder(Generic[_Meaning]):
                     shapes = _SHAPES.decode(info.shapes)  # type: ignore[assignment]
                 except msgspec.DecodeError:
                     shapes = ()
-            _cached(self._tensors, encoded, (info.values, shapes))
+            cached(self._tensors, encoded, (info.values, shapes))
         return self._tensors[encoded]
+
+
+def start_time_field(start_us: int) -> bytes:
+    return chakra_pb2.FlatNode(start_time_micros=start_us).SerializeToString()
+
+
+def node_fault(node: chakra_pb2.FlatNode, cause: Exception) -> TraceError:
+    problem = cause if isinstance(cause, TraceError) else "its attributes are damaged."
+    return TraceError(f"node {node.id} ({node.name}): {problem}")
 
 
 def is_header(record: bytes) -> bool:
@@ -158,7 +173,7 @@ def _attribute(message: chakra_pb2.Attribute) -> Attribute:
     return Attribute(message.name, field, value, message.SerializeToString(deterministic=True))
 
 
-def _unknown_fields(node: chakra_pb2.FlatNode) -> bytes:
+def unknown_fields(node: chakra_pb2.FlatNode) -> bytes:
     rest = chakra_pb2.FlatNode()
     rest.CopyFrom(node)
     for field, _ in node.ListFields():
@@ -166,7 +181,7 @@ def _unknown_fields(node: chakra_pb2.FlatNode) -> bytes:
     return rest.SerializeToString()
 
 
-def _cached(cache: dict[Any, _Meaning], key: object, value: _Meaning) -> _Meaning:
+def cached(cache: dict[Any, _Meaning], key: object, value: _Meaning) -> _Meaning:
     if len(cache) >= _MOST_CACHED:
         cache.clear()
     cache[key] = value

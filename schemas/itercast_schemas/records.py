@@ -1,6 +1,7 @@
 """Streams of length-prefixed records, which is how Chakra stores its messages."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import IO
 
 from itercast_schemas.errors import TraceError
@@ -11,14 +12,18 @@ _MAX_VARINT_BYTES = 10
 
 def framed(record: bytes) -> bytes:
     """`record` behind its length as a varint."""
-    length = len(record)
+    return length_prefix(len(record)) + record
+
+
+@lru_cache(maxsize=4096)
+def length_prefix(length: int) -> bytes:
     _check_length(length)
     prefix = bytearray()
     while length > 0x7F:
         prefix.append(length & 0x7F | 0x80)
         length >>= 7
     prefix.append(length)
-    return bytes(prefix) + record
+    return bytes(prefix)
 
 
 def read_records(stream: IO[bytes]) -> Iterator[bytes]:
@@ -27,18 +32,22 @@ def read_records(stream: IO[bytes]) -> Iterator[bytes]:
     while first := read(1):
         length = first[0]
         if length >= 0x80:
-            length = _read_long_varint(length, stream)
-            _check_length(length)
+            second = read(1)
+            if second and second[0] < 0x80:
+                length += (second[0] - 1) << 7
+            else:
+                length = _read_long_varint(length, second, stream)
+                _check_length(length)
         record = read(length)
         if len(record) < length:
             raise TraceError(f"truncated: a record of {length} bytes ends after {len(record)}.")
         yield record
 
 
-def _read_long_varint(first: int, stream: IO[bytes]) -> int:
+def _read_long_varint(first: int, second: bytes, stream: IO[bytes]) -> int:
     value = first & 0x7F
     for place in range(1, _MAX_VARINT_BYTES):
-        byte = stream.read(1)
+        byte = second if place == 1 else stream.read(1)
         if not byte:
             raise TraceError("truncated inside the length of a record.")
         value |= (byte[0] & 0x7F) << 7 * place

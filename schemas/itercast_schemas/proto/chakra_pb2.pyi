@@ -81,6 +81,24 @@ class FlatNode(_message.Message):
     attr: _containers.RepeatedScalarFieldContainer[bytes]
     def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., type: _Optional[int] = ..., ctrl_deps: _Optional[_Iterable[int]] = ..., data_deps: _Optional[_Iterable[int]] = ..., start_time_micros: _Optional[int] = ..., duration_micros: _Optional[int] = ..., inputs: _Optional[bytes] = ..., outputs: _Optional[bytes] = ..., attr: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
+class Encoded(_message.Message):
+    __slots__ = ("each",)
+    EACH_FIELD_NUMBER: _ClassVar[int]
+    each: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, each: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class FlatNodes(_message.Message):
+    __slots__ = ("each",)
+    EACH_FIELD_NUMBER: _ClassVar[int]
+    each: _containers.RepeatedCompositeFieldContainer[FlatNode]
+    def __init__(self, each: _Optional[_Iterable[_Union[FlatNode, _Mapping]]] = ...) -> None: ...
+
+class IOInfos(_message.Message):
+    __slots__ = ("each",)
+    EACH_FIELD_NUMBER: _ClassVar[int]
+    each: _containers.RepeatedCompositeFieldContainer[IOInfo]
+    def __init__(self, each: _Optional[_Iterable[_Union[IOInfo, _Mapping]]] = ...) -> None: ...
+
 class IOInfo(_message.Message):
     __slots__ = ("values", "shapes", "types")
     VALUES_FIELD_NUMBER: _ClassVar[int]

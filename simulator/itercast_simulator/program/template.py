@@ -1,20 +1,22 @@
 """Times a graph's nodes, and merges the runs of compute that nothing can come between."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from functools import cache
-from itertools import chain, compress, count, pairwise
-from operator import attrgetter
-from typing import TypeAlias, cast
+from itertools import chain
+from typing import TypeAlias
 
-from msgspec import Struct
-from msgspec.structs import replace
+from msgspec import Struct, field
 
 from itercast_schemas.nodes import Compute, Node, Phase
 from itercast_schemas.trace import Graph
+from itercast_simulator.program.edges import (
+    awaited_communication,
+    drop_early_launches,
+    essential_deps,
+)
 
 
-class Item(Struct):
+class Item(Struct, gc=False):
     """One communication node, or a run of compute nodes on one lane."""
 
     nodes: list[Node]
@@ -22,7 +24,7 @@ class Item(Struct):
     """Places of items in the same segment."""
     outer_deps: list[tuple[int, int]]
     """Segment and place of items elsewhere."""
-    times_s: Sequence[float] = ()
+    times_s: list[float] = field(default_factory=list)
     """Of each of its compute nodes."""
     duration_s: float = 0.0
     first_duration_s: float = 0.0
@@ -40,157 +42,58 @@ Template: TypeAlias = dict[int, list[Item]]
 def build_template(
     graph: Graph, times_s: Callable[[list[Compute]], list[float]], unmerged: Phase | None
 ) -> Template:
-    runs = _plain_runs(graph.nodes, unmerged)
-    # From here on a run is one node, with the edges into its first and out of its last.
-    nodes = [run[0] if len(run) == 1 else replace(run[0], id=run[-1].id) for run in runs]
-    awaited = _awaited(nodes)
-    deps, chained = _essential_deps(replace(graph, nodes=tuple(nodes)), awaited)
-    successor_count = Counter(chain.from_iterable(deps.values()))
+    """`times_s` times nodes of one lane."""
+    nodes = graph.nodes
     segments: Template = {step.segment: [] for step in graph.schedule}
-    place_of: dict[int, tuple[int, int]] = {}
-    openers: list[tuple[Node, Item]] = []
-    for node, run in zip(nodes, runs, strict=True):
+    awaited, each_s = awaited_communication(nodes), _each_s(nodes, times_s)
+    each_deps, joins = essential_deps(graph, awaited, unmerged)
+    if len(segments) == 1 and not unmerged and any(lane.is_host for lane in graph.lanes):
+        drop_early_launches(graph, each_deps, each_s)
+    successor_count = Counter(chain.from_iterable(each_deps))
+    place_of: dict[int, int] = {}
+    openers: list[tuple[Item, Sequence[int]]] = []
+    for node, deps, may_join, time_s in zip(nodes, each_deps, joins, each_s, strict=True):
         items = segments[node.segment]
-        before = chained.get(node.id)
-        if (
-            before is not None
-            and len(deps[node.id]) == successor_count[before.id] == 1
-            and before.phase is node.phase is not unmerged
-        ):
-            place_of[node.id] = place_of[before.id]
-            items[place_of[node.id][1]].nodes += run
+        if may_join and len(deps) == successor_count[deps[0]] == 1:
+            place = place_of[node.id] = place_of[deps[0]]
+            item = items[place]
+            item.nodes.append(node)
         else:
-            place_of[node.id] = (node.segment, len(items))
-            is_compute, is_awaited = isinstance(node, Compute), node.id in awaited
-            items.append(Item(run, [], [], is_last_compute=is_compute, is_awaited=is_awaited))
-            openers.append((node, items[-1]))
-    for node, item in openers:
-        is_compute = isinstance(node, Compute)
-        if is_compute:
-            _set_durations(item, times_s)
-        for segment, place in map(place_of.__getitem__, deps[node.id]):
-            if segment != node.segment:
-                item.outer_deps.append((segment, place))
-                continue
-            item.local_deps.append(place)
-            if is_compute:
-                segments[segment][place].is_last_compute = False
+            place_of[node.id] = len(items)
+            items.append(item := Item([node], [], [], [], is_awaited=node.id in awaited))
+            openers.append((item, deps))
+        if type(node) is Compute:
+            item.is_last_compute = True
+            item.times_s.append(time_s)
+            item.duration_s += time_s
+            if not node.accumulates:
+                item.first_duration_s += time_s
+    _link(segments, openers, place_of)
     return segments
 
 
-def _plain_runs(nodes: Sequence[Node], unmerged: Phase | None) -> list[list[Node]]:
-    """Cuts the nodes wherever anything but a plain chain of compute might come in or go out.
-
-    A node that its lane has passed over may come between any later two, so those stay apart.
-    """
-    starts = []
-    awaited: set[int] = set()
-    last_on: dict[tuple[int, int], int] = {}
-    unordered: set[tuple[int, int]] = set()
-    last_id, lane, segment, phase, may_grow = -1, -1, 0, Phase.UNKNOWN, False
-    for place, node in enumerate(nodes):
-        if type(node) is not Compute:
-            may_grow = False
-        elif (
-            may_grow
-            and node.deps == (last_id,)
-            and node.lane == lane
-            and node.segment == segment
-            and node.phase is phase is not unmerged
-        ):
-            last_id = node.id
-            continue
-        else:
-            last_on[segment, lane] = last_id
-            last_id, lane, segment, phase = node.id, node.lane, node.segment, node.phase
-            if (segment, lane) in last_on and last_on[segment, lane] not in node.deps:
-                unordered.add((segment, lane))
-            may_grow = (segment, lane) not in unordered
-        starts.append(place)
-        awaited.update(node.deps)
-    after_awaited = compress(count(1), map(awaited.__contains__, map(attrgetter("id"), nodes)))
-    cuts = sorted({*starts, *after_awaited, len(nodes)})
-    return [list(nodes[start:end]) for start, end in pairwise(cuts)]
+def _each_s(nodes: Sequence[Node], times_s: Callable[[list[Compute]], list[float]]) -> list[float]:
+    on_lane: dict[int, list[Compute]] = defaultdict(list)
+    for node in nodes:
+        if type(node) is Compute:
+            on_lane[node.lane].append(node)
+    coming_s = {lane: iter(times_s(own)) for lane, own in on_lane.items()}
+    return [next(coming_s[node.lane]) if type(node) is Compute else 0.0 for node in nodes]
 
 
-def _set_durations(item: Item, times_s: Callable[[list[Compute]], list[float]]) -> None:
-    nodes = cast("list[Compute]", item.nodes)
-    item.times_s = each_s = times_s(nodes)
-    item.duration_s = item.first_duration_s = sum(each_s)
-    if any(map(attrgetter("accumulates"), nodes)):
-        pairs = zip(nodes, each_s, strict=True)
-        item.first_duration_s = sum(time_s for node, time_s in pairs if not node.accumulates)
-
-
-def _awaited(nodes: Sequence[Node]) -> dict[int, int]:
-    """The segments of the collectives and messages that compute of the same segment waits for."""
-    segment_of = {node.id: node.segment for node in nodes if type(node) is not Compute}
-    awaited: dict[int, int] = {}
-    for node in reversed(nodes):
-        if node.id in awaited or type(node) is Compute:
-            for dep in node.deps:
-                if segment_of.get(dep) == node.segment:
-                    awaited[dep] = node.segment
-    return awaited
-
-
-def _essential_deps(
-    graph: Graph, awaited: dict[int, int]
-) -> tuple[dict[int, list[int]], dict[int, Compute]]:
-    """Each node's edges without those that others imply, and its forerunner on a chained lane."""
-    computes = {node.id: node for node in graph.nodes if isinstance(node, Compute)}
-    chained = _chained_forerunners(graph)
-    runs_before = _segment_order(graph)
-    deps = {}
-    for node in graph.nodes:
-        before = chained.get(node.id)
-        kept = []
-        for dep in dict.fromkeys(node.deps):
-            other = computes.get(dep)
-            if other is None:
-                segment = awaited.get(dep, node.segment)
-                implied = segment != node.segment and runs_before(segment, node.segment)
-            elif other is before:
-                implied = False
-            elif other.segment != node.segment:
-                implied = runs_before(other.segment, node.segment)
-            else:
-                implied = before is not None and other.lane == before.lane
-            if not implied:
-                kept.append(dep)
-        deps[node.id] = kept
-    return deps, chained
-
-
-def _chained_forerunners(graph: Graph) -> dict[int, Compute]:
-    """For lanes on which every node of a segment waits for the one before: that one."""
-    last: dict[tuple[int, int], Compute] = {}
-    forerunners: dict[int, Compute] = {}
-    broken = set()
-    for node in graph.nodes:
-        if isinstance(node, Compute):
-            key = (node.segment, node.lane)
-            if key in last:
-                forerunners[node.id] = last[key]
-                if last[key].id not in node.deps:
-                    broken.add(key)
-            last[key] = node
-    return {
-        node_id: before
-        for node_id, before in forerunners.items()
-        if (before.segment, before.lane) not in broken
-    }
-
-
-def _segment_order(graph: Graph) -> Callable[[int, int], bool]:
-    """Tells whether the schedule alone makes one segment wait for the compute of another."""
-    steps: dict[int, dict[int | None, int]] = {}
-    for number, step in enumerate(graph.schedule):
-        steps.setdefault(step.segment, {})[step.micro_batch] = number
-
-    @cache
-    def runs_before(first: int, second: int) -> bool:
-        latest = max(steps[first].values())
-        return all(steps[first].get(batch, latest) < at for batch, at in steps[second].items())
-
-    return runs_before
+def _link(
+    segments: Template, openers: list[tuple[Item, Sequence[int]]], place_of: dict[int, int]
+) -> None:
+    """An item has the edges of its first node. They come from the last nodes of others."""
+    lasts = (item.nodes[-1] for item, _ in openers) if len(segments) > 1 else ()
+    segment_of = {node.id: node.segment for node in lasts}
+    for item, deps in openers:
+        node = item.nodes[0]
+        items = segments[node.segment]
+        for dep in deps:
+            if segment_of and segment_of[dep] != node.segment:
+                item.outer_deps.append((segment_of[dep], place_of[dep]))
+                continue
+            item.local_deps.append(place := place_of[dep])
+            if type(node) is Compute:
+                items[place].is_last_compute = False

@@ -162,7 +162,7 @@ def test_limits_hold_for_gzip_before_any_node_is_kept(saved, monkeypatch):
     path = saved(chakra_step()) / "run.0.et"
     path.write_bytes(gzip.compress(path.read_bytes()))
     monkeypatch.setattr("itercast_tracegen.importers.chakra.record_stream.MAX_NODES", 2)
-    monkeypatch.setattr("itercast_tracegen.importers.chakra.reader.read_rank_file", None)
+    monkeypatch.setattr("itercast_tracegen.importers.chakra.reader.RankReader.read", None)
     with pytest.raises(TraceError, match="limit of 2 nodes"):
         itercast.load(path)
 

@@ -23,17 +23,18 @@ def in_running_order(nodes: list[Node]) -> list[Node]:
     del earlier
     places = _places(nodes)
     waiting_for: dict[int, list[int]] = {}
-    is_done, ordered = bytearray(len(nodes)), []
+    done: set[int] = set()
+    ordered = []
     for place in range(len(nodes)):
         ready = [place]
         while ready:
             node = nodes[at := heappop(ready)]
-            # The last one in the file will mostly be the last to be done.
-            missing = max((p for p in _dep_places(node, places) if not is_done[p]), default=None)
-            if missing is not None:
+            if not done.issuperset(node.deps):
+                # The last one in the file will mostly be the last to be done.
+                missing = max(_missing_places(node, done, places))
                 waiting_for.setdefault(missing, []).append(at)
                 continue
-            is_done[at] = True
+            done.add(node.id)
             ordered.append(node)
             for follower in waiting_for.pop(at, ()):
                 heappush(ready, follower)
@@ -53,14 +54,14 @@ def _places(nodes: Sequence[Node]) -> dict[int, int]:
     return places
 
 
-def _dep_places(node: Node, places: Mapping[int, int]) -> list[int]:
+def _missing_places(node: Node, done: set[int], places: Mapping[int, int]) -> list[int]:
     try:
-        return [places[dep] for dep in node.deps]
+        return [places[dep] for dep in node.deps if dep not in done]
     except KeyError as dep:
         raise TraceError(f"{label(node)} refers to node {dep}, which does not exist.") from None
 
 
-def with_edges(nodes: Iterable[Node], more: Mapping[int, list[int]]) -> list[Node]:
+def with_edges(nodes: Iterable[Node], more: Mapping[int, Sequence[int]]) -> list[Node]:
     return [
         replace(node, deps=tuple(dict.fromkeys((*node.deps, *more[node.id]))))
         if node.id in more

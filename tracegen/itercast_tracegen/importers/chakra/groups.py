@@ -25,6 +25,8 @@ _CALL = re.compile(
     r"\['(\w+)', '[^']*'\], \d+, '\w+', \[[^\[\]]*\], \[[^\[\]]*\], "
     r"(\d{1,8}), ([1-9]\d{0,7}), ([1-9]\d{0,7})\]$"
 )
+# Input values that say anything of groups contain one of these.
+GROUP_MARKERS = ('"pg_name"', "['")
 
 
 @dataclass

@@ -4,6 +4,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple, TypeAlias
 
 from itercast_schemas.attributes import COMM_TYPE, NodeType
+from itercast_schemas.chakra_batches import BatchDecoder
 from itercast_schemas.chakra_records import Content
 from itercast_schemas.errors import TraceError
 from itercast_schemas.node_reader import blank_node
@@ -11,7 +12,7 @@ from itercast_schemas.nodes import CollectiveKind, Node, OperatorKind
 from itercast_schemas.trace import Lane
 from itercast_tracegen.importers.chakra.attribute_values import known_values, scaled
 from itercast_tracegen.importers.chakra.dialects import Dialect
-from itercast_tracegen.importers.chakra.groups import Definitions
+from itercast_tracegen.importers.chakra.groups import GROUP_MARKERS, Definitions
 
 GroupKey: TypeAlias = str | tuple[bool, ...] | None
 """A group's name, or the system dimensions that it spans, or None for all ranks."""
@@ -46,6 +47,11 @@ class Meaning(NamedTuple):
     ticks_per_s: float
     """The unit of its `duration_micros`, or 0 if it has an exact time."""
     role: Role | None
+
+
+def new_decoder() -> BatchDecoder:
+    """It must be told of every attribute whose value an Interpreter takes from a content."""
+    return BatchDecoder(("tid", "stream", "op_type"), GROUP_MARKERS)
 
 
 class Interpreter:

@@ -4,12 +4,12 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, compress, count
+from itertools import chain, compress, count, repeat
 from operator import attrgetter
 
 from msgspec.structs import replace
 
-from itercast_schemas.chakra_records import RecordDecoder
+from itercast_schemas.chakra_batches import BatchDecoder
 from itercast_schemas.errors import ConfigError, TraceError
 from itercast_schemas.nodes import Collective, Compute, Cost, Node, OperatorKind, Phase
 from itercast_schemas.trace import Lane
@@ -21,7 +21,7 @@ from itercast_tracegen.importers.chakra.edges import (
     without,
 )
 from itercast_tracegen.importers.chakra.groups import Definitions
-from itercast_tracegen.importers.chakra.node_kinds import GroupKey, Interpreter, Role
+from itercast_tracegen.importers.chakra.node_kinds import GroupKey, Interpreter, Role, new_decoder
 from itercast_tracegen.importers.chakra.warnings import Judgment
 
 _NOTHING = Compute(id=0, name="(no work)", cost=Cost(kind=OperatorKind.OPAQUE), measured_s=0.0)
@@ -64,11 +64,19 @@ class RankFile:
         return [renumbered(node, ids) for node in self.body.nodes]
 
 
-def read_rank_file(records: Iterator[bytes], element_bytes: int | None) -> RankFile:
-    dialect, records = read_dialect(records)
-    reader = _Reader(dialect, element_bytes)
-    reader.read(records)
-    return reader.finish()
+class RankReader:
+    """Reads the files of one set, whose ranks have much in common even where none are alike."""
+
+    def __init__(self, element_bytes: int | None) -> None:
+        self._element_bytes = element_bytes
+        self._decoder = new_decoder()
+        self._last_nodes: list[Node] = []
+
+    def read(self, records: Iterator[bytes]) -> RankFile:
+        dialect, records = read_dialect(records)
+        reader = _Reader(dialect, self._element_bytes)
+        self._last_nodes = reader.read(records, self._decoder, self._last_nodes)
+        return reader.finish()
 
 
 class _Reader:
@@ -77,36 +85,51 @@ class _Reader:
         self._element_bytes = element_bytes
         self._found = Interpreter(dialect, element_bytes)
         self._nodes: list[Node] = []
-        self._controls: dict[int, list[int]] = {}
+        self._controls: dict[int, Sequence[int]] = {}
         self._metadata: dict[int, bytes] = {}
         self._bound: set[int] = set()
         self._judgments: Counter[Judgment] = Counter()
 
-    def read(self, records: Iterator[bytes]) -> None:
-        """All time is spent in this loop, so it does as little as it can."""
-        decode, add = RecordDecoder(self._found.interpret).decode, self._nodes.append
-        intern, found = sys.intern, self._found
-        before = 0
-        for record in records:
-            node_id, name, deps, controls, ticks, (blank, ticks_per_s, role) = decode(record)
-            if role:
-                blank = self._noted(role, node_id, name, blank, record)
+    def read(
+        self, records: Iterator[bytes], decoder: BatchDecoder, others: list[Node]
+    ) -> list[Node]:
+        """Most time is spent in this loop, so it does as little as it can.
+
+        To save memory, a node shares what is equal with the one at its place in `others`.
+        """
+        found, add, intern = self._found, self._nodes.append, sys.intern
+        decoded, twins = decoder.decode(records, found.interpret), chain(others, repeat(_NOTHING))
+        before = with_controls = 0
+        for own, twin in zip(decoded, twins, strict=False):
+            record, node_id, name, listed, controls, ticks, foreign, (blank, per_s, role) = own
+            if role and (blank := self._noted(role, node_id, name, blank, record)) is _NOTHING:
+                foreign = b""
             assert blank is not None
             if controls:
-                self._judgments[Judgment.CONTROLS_IGNORED] += 1
+                with_controls += 1
                 if not found.from_pytorch:
-                    self._controls[node_id] = controls
+                    self._controls[node_id] = controls[:]
+            if (deps := tuple(listed)) == twin.deps:
+                deps = twin.deps
+            elif listed == [before]:
+                deps = (before,)
+            if name == twin.name:
+                name = twin.name
+            elif found.from_pytorch:
+                name = intern(name)
+            before = twin.id if node_id == twin.id else node_id
             add(
                 replace(
                     blank,
-                    id=node_id,
-                    name=intern(name) if found.from_pytorch else name,
-                    # Most nodes follow the one before, and can share its id's memory.
-                    deps=(before,) if deps == [before] else tuple(deps),
-                    measured_s=ticks / ticks_per_s if ticks and ticks_per_s else blank.measured_s,
+                    id=before,
+                    name=name,
+                    deps=deps,
+                    measured_s=ticks / per_s if ticks and per_s else blank.measured_s,
+                    foreign=twin.foreign if foreign == twin.foreign else foreign,
                 )
             )
-            before = node_id
+        self._judgments[Judgment.CONTROLS_IGNORED] = with_controls
+        return self._nodes
 
     def _noted(
         self, role: Role, node_id: int, name: str, blank: Node | None, record: bytes

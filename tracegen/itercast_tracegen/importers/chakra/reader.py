@@ -12,7 +12,7 @@ from itercast_tracegen.importers.chakra.file_set import rank_files, set_name, un
 from itercast_tracegen.importers.chakra.group_members import RankSet, listing
 from itercast_tracegen.importers.chakra.layouts import arrange
 from itercast_tracegen.importers.chakra.node_kinds import DTYPE_OF_BYTES
-from itercast_tracegen.importers.chakra.rank_file import RankFile, read_rank_file
+from itercast_tracegen.importers.chakra.rank_file import RankFile, RankReader
 from itercast_tracegen.importers.chakra.record_stream import Allowance, digest
 from itercast_tracegen.importers.chakra.shared_graphs import Bodies, fold
 from itercast_tracegen.importers.chakra.warnings import Judgment
@@ -64,7 +64,7 @@ def _check_complete(path: Path, paths: Mapping[int, Path]) -> None:
 
 
 def _read_files(paths: Mapping[int, Path], element_bytes: int | None) -> dict[int, RankFile]:
-    allowance, bodies = Allowance(), Bodies()
+    allowance, bodies, reader = Allowance(), Bodies(), RankReader(element_bytes)
     by_digest: dict[bytes, RankFile] = {}
     files = {}
     for rank, path in paths.items():
@@ -72,7 +72,7 @@ def _read_files(paths: Mapping[int, Path], element_bytes: int | None) -> dict[in
             key = digest(path) if len(paths) > 1 else b""
             if key not in by_digest:
                 with allowance.records(path) as records:
-                    by_digest[key] = file = read_rank_file(records, element_bytes)
+                    by_digest[key] = file = reader.read(records)
                 is_shared = len(paths) > 1 and bodies.share(file)
                 allowance.nodes += len(file.metadata) + (0 if is_shared else len(file.body.nodes))
         except (TraceError, ConfigError) as cause:
