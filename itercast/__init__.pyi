@@ -87,6 +87,7 @@ def compare(
     system: System | str | PathLike[str] | Mapping[str, object],
     *,
     example_inputs: Any = None,
+    progress: Callable[[int, int], None] | None = None,
     fusion: str | Iterable[str] | None = None,
     scheduler: str | Iterable[str] | None = None,
     streams: int | None = None,
@@ -135,7 +136,8 @@ def compare(
     """`simulate` for every pair of the fusion policies and schedulers named. `all` names every one.
 
     The defaults are single, wfbp, ddp, mg-wfbp and asc-wfbp; and baseline, themis, themis-fifo,
-    nccl and the system's own scheduler. With `runnable`, `all` is what the runtime can run."""
+    nccl and the system's own scheduler. With `runnable`, `all` is what the runtime can run.
+    `progress` is told how many policies are done, and how many there are."""
 
 def convert(
     trace: Trace | str | PathLike[str],

@@ -55,6 +55,8 @@ class Outcome:
 def cli(capsys, tmp_path, monkeypatch):
     """Runs the command line in this process, in an empty folder."""
     monkeypatch.chdir(tmp_path)
+    # What a command says must not depend on how busy the machine is.
+    monkeypatch.setattr("itercast.cli.output._QUIET_S", 3600)
 
     def run(*arguments):
         with pytest.raises(SystemExit) as stop:

@@ -86,12 +86,18 @@ OPTIONS = (
 
 @takes(OPTIONS)
 def compare(
-    trace: TraceSource | Model, system: SystemSource, *, example_inputs: Any = None, **keywords: Any
+    trace: TraceSource | Model,
+    system: SystemSource,
+    *,
+    example_inputs: Any = None,
+    progress: Callable[[int, int], None] | None = None,
+    **keywords: Any,
 ) -> Comparison:
     """`simulate` for every pair of the fusion policies and schedulers named. `all` names every one.
 
     The defaults are single, wfbp, ddp, mg-wfbp and asc-wfbp; and baseline, themis, themis-fifo,
     nccl and the system's own scheduler. With `runnable`, `all` is what the runtime can run.
+    `progress` is told how many policies are done, and how many there are.
     """
     if outputs := Outputs.of(keywords):
         outputs.check([system, *input_files(trace, keywords)])
@@ -102,6 +108,8 @@ def compare(
     # What jobs on the system run today, and so what a speed-up is measured against.
     today = cluster.scheduler if cluster.names_scheduler else _NCCL
     policies = _policies(cluster, today, keywords)
+    progress = progress or (lambda done, total: None)
+    progress(0, len(policies))
     loaded = trace_of(trace, keywords, example_inputs)
     replay = Replay(loaded, cluster, options)
     results, drawn = [], []
@@ -112,6 +120,7 @@ def compare(
             from itercast.report.run_files import report_timeline
 
             drawn.append((results[-1], report_timeline(replay.trace, simulated, len(policies))))
+        progress(len(results), len(policies))
     reference = max(
         results,
         key=lambda each: (

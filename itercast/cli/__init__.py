@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from itercast import __version__
+from itercast.cli.interrupts import ending_on_ctrl_c
 from itercast.cli.output import show_text
 from itercast.failures import explained
 from itercast.report.plain import printable
@@ -64,7 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # Taken out here, so that it works in any place on the line.
     rest = [argument for argument in given if argument != "--debug"]
     try:
-        with clean_exit_on_signals():
+        with ending_on_ctrl_c(), clean_exit_on_signals():
             _app(rest[0] if rest else "")(rest, prog_name="itercast")
     except SystemExit as stop:
         # Typer gives a closed pipe the status 1, which would say that `check` found something.

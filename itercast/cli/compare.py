@@ -4,7 +4,7 @@ from typing import Any
 
 from itercast.api.compare import OPTIONS, compare
 from itercast.cli.options import Json, SystemOption, TraceOrModel, with_options
-from itercast.cli.output import show, working
+from itercast.cli.output import counting, show
 
 
 @with_options(OPTIONS)
@@ -17,6 +17,6 @@ def command(
     Example:
       itercast compare resnet50.etz --system dgx-a100 --ranks 1024
     """
-    with working("Simulating"):
-        comparison = compare(trace, system, **keywords)
+    with counting("Comparing policies") as progress:
+        comparison = compare(trace, system, progress=progress, **keywords)
     show(comparison, as_json)

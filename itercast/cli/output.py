@@ -2,15 +2,20 @@
 
 import json
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
-from typing import Any, Protocol
+from contextlib import contextmanager, redirect_stdout, suppress
+from typing import Any, Protocol, TypeAlias
 
 from itercast.report.plain import printable, warning_lines
+from itercast_schemas.signals import signals_blocked
 
 FOUND_SOMETHING = 1
+_QUIET_S = 2
 _LOG_EVERY_S = 10
+_Update: TypeAlias = Callable[[str, float | None], None]
+"""Takes what is being done, and the share of the work that is done if that is known."""
 
 
 class Answer(Protocol):
@@ -53,37 +58,62 @@ def show_text(text: str) -> None:
 
 @contextmanager
 def working(task: str) -> Iterator[Callable[[str], None]]:
-    """Shows a spinner on a terminal, and keeps what a model prints off standard output."""
-    with redirect_stdout(sys.stderr):
-        if not sys.stderr.isatty():
-            yield lambda _: None
-            return
-        from rich.console import Console
-        from rich.text import Text
-
-        with Console(stderr=True).status(Text(printable(task))) as status:
-            yield lambda words: status.update(Text(printable(f"{task}: {words}")))
+    """Shows what is being done and for how long. What a model prints stays off standard output."""
+    display = _spinner if sys.stderr.isatty() else _log
+    with redirect_stdout(sys.stderr), display(printable(task)) as update:
+        yield lambda words: update(printable(f"{task}: {words}"), None)
 
 
 @contextmanager
 def counting(task: str) -> Iterator[Callable[[int, int], None]]:
-    """As `working`, with a bar. In a log, a line every so often stands for it."""
-    with redirect_stdout(sys.stderr):
-        if sys.stderr.isatty():
-            from rich.console import Console
-            from rich.progress import MofNCompleteColumn, Progress
+    """As `working`, with how many are done of how many."""
+    display = _spinner if sys.stderr.isatty() else _log
+    with redirect_stdout(sys.stderr), display(task) as update:
+        yield lambda done, total: update(f"{task}: {done:,} of {total:,}", done / max(total, 1))
 
-            columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-            with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-                line = bar.add_task(task, total=None)
-                yield lambda done, total: bar.update(line, completed=done, total=total)
-            return
-        told_s = time.monotonic()
 
-        def tell(done: int, total: int) -> None:
-            nonlocal told_s
-            if time.monotonic() - told_s >= _LOG_EVERY_S:
-                told_s = time.monotonic()
-                print(f"{task}: {done:,} of {total:,}", file=sys.stderr)
+@contextmanager
+def _spinner(text: str) -> Iterator[_Update]:
+    from rich import progress
+    from rich.console import Console
 
-        yield tell
+    with progress.Progress(
+        progress.SpinnerColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.TimeElapsedColumn(),
+        progress.BarColumn(),
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+    ) as display:
+        line = display.add_task(text, total=None)
+        yield lambda text, share: display.update(
+            line, description=text, completed=share, total=None if share is None else 1
+        )
+
+
+@contextmanager
+def _log(text: str) -> Iterator[_Update]:
+    """A thread writes the lines, so that they also come from work that reports nothing."""
+    stream, start_s, ended = sys.stderr, time.monotonic(), threading.Event()
+
+    def write_lines() -> None:
+        wait_s = _QUIET_S
+        with suppress(OSError):
+            while not ended.wait(wait_s):
+                stream.write(f"{text} ({time.monotonic() - start_s:.0f} s)\n")
+                stream.flush()
+                wait_s = _LOG_EVERY_S
+
+    def update(new_text: str, _share: float | None) -> None:
+        nonlocal text
+        text = new_text
+
+    writer = threading.Thread(target=write_lines, daemon=True)
+    with signals_blocked():
+        writer.start()
+    try:
+        yield update
+    finally:
+        ended.set()
+        writer.join()

@@ -19,6 +19,6 @@ def command(
       itercast simulate resnet50.etz --system dgx-h100 --ranks 512 --explain
       itercast simulate llama3-8b --zero 3 --seq-len 8192 --system dgx-h100
     """
-    with working("Simulating"):
+    with working(f"Simulating {trace}"):
         result = simulate(trace, system, **keywords)
     show(result, as_json)

@@ -224,7 +224,8 @@ def test_a_killed_sweep_loses_no_point_and_resumes(long_sweep, out, cli, blow):
         said = child.communicate(timeout=PATIENCE_S)[1]
     assert b"Traceback" not in said
     if blow != signal.SIGKILL:
-        assert (child.returncode, said.count(b"\n")) == (128 + blow, 1), said
+        lines = [line for line in said.splitlines() if not line.startswith(b"Sweeping")]
+        assert (child.returncode, len(lines)) == (128 + blow, 1), said
         assert not list(out.parent.glob(".*"))
     saved = lines_of(out) - 1
     assert 10 <= saved < 300
