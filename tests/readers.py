@@ -67,18 +67,22 @@ def _chakra_set(name):
     return use
 
 
-def _member(name):
+def _member(name, golden="v1.etz", replay=_replay):
     """Damage behind a valid checksum, as a faulty writer would leave it."""
-    with zipfile.ZipFile(GOLDEN / "v1.etz") as archive:
+    with zipfile.ZipFile(GOLDEN / golden) as archive:
         members = {each: archive.read(each) for each in archive.namelist()}
 
     def use(folder, content):
         with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
             for each, sample in (members | {name: content}).items():
                 archive.writestr(each, sample)
-        return _replay(_written(folder / "trace.etz", packed.getvalue()))
+        return replay(_written(folder / "trace.etz", packed.getvalue()))
 
     return Reader(members[name], use)
+
+
+def _in_another_layout(path):
+    return repr(itercast.inspect(itercast.export(path, parallel={"pp": 3}, zero=3)))
 
 
 def _system(folder, content):
@@ -101,6 +105,8 @@ READERS = {
     "etz-manifest": _member("manifest.pb"),
     "etz-nodes": _member("graph.0.et"),
     "etz-tensors": _member("graph.0.tensors"),
+    "etz-repeats": _member("manifest.pb", "v2.etz", _in_another_layout),
+    "etz-recorded": _member("recorded.0.et", "v2.etz", _in_another_layout),
     "chakra": Reader(_STEP, _chakra_set("run.1.et")),
     "chakra-gzip": Reader(gzip.compress(_STEP, mtime=0), _trace("run.0.et")),
     "chakra-groups": Reader(b'{"1": [0, 1], // both\n "2": [1]}', _chakra_set("groups.json")),

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from itercast_schemas.cycles import describe_waiting, find_cycle
 from itercast_schemas.errors import TraceError
 from itercast_schemas.layout import Layout
-from itercast_schemas.limits import MAX_COUNT, MAX_MICRO_BATCHES, MAX_NODES, MAX_RANKS
+from itercast_schemas.limits import MAX_COUNT, MAX_MICRO_BATCHES, MAX_NODES, MAX_RANKS, MAX_TASKS
 from itercast_schemas.nodes import Collective, Compute, Node, OperatorKind, Tensor, label
 from itercast_schemas.pipeline_schedules import PIPELINES, StageSchedule, runs_of_segments
 from itercast_schemas.trace import Graph, Step, Trace
@@ -30,6 +30,8 @@ def check_trace(trace: Trace, origin: str = "the trace") -> None:
         _check_batching(trace)
         if sum(len(graph.nodes) for graph in trace.graphs) > MAX_NODES:
             raise TraceError(f"it has more than the limit of {MAX_NODES:,} nodes.")
+        if sum(len(graph.schedule) for graph in trace.graphs) > MAX_TASKS:
+            raise TraceError(f"its schedules have more than the limit of {MAX_TASKS:,} steps.")
         groups = frozenset(group.name for group in trace.layout.groups)
         axes = frozenset(axis.name for axis in trace.layout.axes)
         for index, graph in enumerate(trace.graphs):

@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 
 from itercast_schemas.errors import TraceError
 from itercast_schemas.layout import Axis, Group, Layout
-from itercast_schemas.limits import MAX_MICRO_BATCHES, MAX_TASKS
+from itercast_schemas.limits import MAX_MICRO_BATCHES
 from itercast_schemas.nodes import Tensor, TensorRole
 from itercast_schemas.pipeline_schedules import PIPELINES, rule_of, with_rule
 from itercast_schemas.proto import manifest_pb2
@@ -93,7 +93,7 @@ def decode_manifest(record: bytes) -> Outline:
         recording=_decode_recording(manifest.recording) if manifest.HasField("recording") else None,
     )
     if manifest.HasField("schedule_rule"):
-        trace = with_rule(trace, _decode_rule(manifest.schedule_rule, len(trace.graphs)))
+        trace = with_rule(trace, _decode_rule(manifest.schedule_rule))
     contents = _decode_contents(manifest.graphs), _decode_contents(manifest.recording.graphs)
     minor_version = manifest.minor_version if manifest.major_version == MAJOR_VERSION else 0
     if keep_only_unknown(manifest) or minor_version > MINOR_VERSION:
@@ -207,12 +207,11 @@ def _decode_recording(recording: manifest_pb2.RecordedModel) -> RecordedModel:
     )
 
 
-def _decode_rule(message: manifest_pb2.Batching, graph_count: int) -> Batching:
+def _decode_rule(message: manifest_pb2.Batching) -> Batching:
     rule = _decode_batching(message)
     if rule.pipeline not in PIPELINES:
         raise TraceError(f"its pipeline {rule.pipeline!r:.60} is unknown. Upgrade itercast.")
-    turns = rule.micro_batches * rule.parts_per_stage
-    if not 1 <= turns <= MAX_MICRO_BATCHES or 2 * rule.parts_per_stage * graph_count > MAX_TASKS:
+    if not 1 <= rule.micro_batches * rule.parts_per_stage <= MAX_MICRO_BATCHES:
         raise TraceError(f"its schedule of {rule.micro_batches:,} micro-batches is out of range.")
     return rule
 

@@ -8,6 +8,8 @@ import zipfile
 import pytest
 
 import itercast
+from itercast_schemas.nodes import Collective
+from itercast_schemas.repeats import without_copies
 from itercast_tracegen import pytorch
 from shared_data import shared_file
 
@@ -90,7 +92,7 @@ def test_chakras_own_reader_opens_the_stream_inside(resnet, tmp_path):
         while decodeMessage(stream, node := schema.Node()):
             nodes.append(node)
     assert metadata.version.startswith("1.0")
-    ours = resnet.graphs[0].nodes
+    ours, _ = without_copies(resnet.graphs[0].nodes)
     assert [(n.id, n.name, tuple(n.data_deps)) for n in nodes] == [
         (n.id, n.name, n.deps) for n in ours
     ]
@@ -100,8 +102,9 @@ def test_chakras_own_reader_opens_the_stream_inside(resnet, tmp_path):
         for node in nodes
         if node.type == schema.COMM_COLL_NODE
     ]
-    assert [each["comm_type"] for each in reductions] == [schema.ALL_REDUCE] * 161
-    assert sum(each["comm_size"] for each in reductions) == 4 * 25_557_032
+    sizes = [node.size_bytes for node in ours if isinstance(node, Collective)]
+    assert [each["comm_type"] for each in reductions] == [schema.ALL_REDUCE] * len(sizes)
+    assert [each["comm_size"] for each in reductions] == sizes
 
 
 def test_another_process_writes_the_same_bytes(resnet, tmp_path):

@@ -101,7 +101,14 @@ def laid_out_again(trace: Trace, recording: RecordedModel, asked: ParallelOption
         provenance=replace(trace.provenance, options=options),
         warnings=recording.warnings,
     )
-    return laid_out(recorded, asked, recording.fixed)
+    try:
+        return laid_out(recorded, asked, recording.fixed)
+    except LookupError as cause:
+        # The transforms rely on more than a replay does, as that a reduction reads its gradient.
+        raise TraceError(
+            "the trace's recorded graph lacks nodes or tensors that every export has, so it takes "
+            "no other layout. Export it again."
+        ) from cause
 
 
 def _words(name: str, value: Any) -> tuple[str, ...]:
