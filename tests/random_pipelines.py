@@ -55,7 +55,9 @@ def _stage(rng, stage, stages, parts, reduces_often, message_mb, times_ms):
             waits = [add(talk, rng.choice([1, 4]), deps=last, group="tp", **more)]
             if rng.random() < 0.4:
                 last = [add(work, rng.choice([0.05, 1]), deps=last, accumulates=True, **more)]
-            first_use = first_uses.setdefault((own_part, layer if is_forward else 1 - layer), last[0])
+            first_use = first_uses.setdefault(
+                (own_part, layer if is_forward else 1 - layer), last[0]
+            )
             if not is_forward:
                 group, once = rng.choice(["dp", "dp", "tp-dp"]), not reduces_often
                 mark = {"group": group, "once_per_step": once, "first_use": first_use}

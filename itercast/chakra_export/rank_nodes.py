@@ -54,7 +54,7 @@ class Unrolled:
         self._turns = Turns()
         self._calls = {call.task: call for call in replayed.program.calls[number]}
         self._items = {call.task: item for call, item in replayed.program.items(number)}
-        start = replayed.program.starts[number]
+        start = replayed.program.gates[number][0]
         self._gates = range(start, start + len(self.graph.schedule) + 1)
         self._add_all()
 

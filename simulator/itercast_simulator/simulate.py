@@ -196,11 +196,11 @@ class Replay:
         _check_sizes_known(runner.program)
         if ends is not None:
             buckets = buckets_with_ends(runner.fusible(routings, policy.streams), ends)
+            outcome = runner.run(buckets, policy, routings)
         elif policy.plan:
-            buckets = planned_buckets(policy, runner, routings)
+            outcome = runner.run(planned_buckets(policy, runner, routings), policy, routings)
         else:
-            buckets = runner.buckets(policy, routings)
-        outcome = runner.run(buckets, policy, routings)
+            outcome = runner.run_by_rule(policy, routings)
         return measured(policy, routings, runner.program, outcome, runners.bounds(count))
 
 

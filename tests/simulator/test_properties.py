@@ -84,7 +84,10 @@ def test_merging_runs_of_compute_changes_nothing(monkeypatch):
         for seed in SEEDS:
             case = random_case(seed)
             replay = Replay(case["trace"], itercast.load_system(case["system"]), ReplayOptions())
-            yield itercast.simulate(**case), len(replay._synchronous.program.tasks.lane)
+            yield (
+                itercast.simulate(**case),
+                len(replay._fastest.of(1, None, False).program.tasks.lane),
+            )
 
     merged = list(results_and_task_counts())
     monkeypatch.setattr(template, "_plain_runs", lambda nodes, _: [[node] for node in nodes])

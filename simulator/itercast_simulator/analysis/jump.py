@@ -7,7 +7,7 @@ runs are a cycle apart, so they show whether that holds, and what a cycle adds.
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from operator import sub
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import msgspec
 
@@ -20,6 +20,8 @@ from itercast_simulator.analysis.results import Bucket
 _TOLERANCE = 1e-4
 
 _Item = TypeVar("_Item")
+_Moved: TypeAlias = Callable[[Callable[[_Item], float]], float]
+"""Gives a quantity of an item, such as its time, for a copy of it in another cycle."""
 
 
 class Jump(NamedTuple):
@@ -59,6 +61,10 @@ def jump_from(runs: Sequence[Replayed], cycles: int, cool_down_steps: int) -> Ju
     )
     if not is_steady:
         return None
+    buckets = _tiled(runs[0].measures.buckets, runs[1].measures.buckets, 1, _moved_bucket)
+    for ours, run in zip(buckets, runs[2].measures.buckets, strict=True):
+        if max(abs(ours.start_s - run.start_s), abs(ours.end_s - run.end_s)) > margin_s:
+            return None
     pace = pace_setter(_last(jump), jump.iteration_s)
     return jump if {run.pace_class for run in runs} == {pace.rank_class} else None
 
@@ -67,21 +73,13 @@ def jumped(jump: Jump) -> Measures:
     shorter, longer = jump.shorter.measures, jump.longer.measures
     extended = jump.extended
 
-    def bucket(old: Bucket, moved: Callable[[Callable[[Bucket], float]], float]) -> Bucket:
-        return replace(old, start_s=moved(lambda b: b.start_s), end_s=moved(lambda b: b.end_s))
-
-    def planned(
-        old: PlannedBucket, moved: Callable[[Callable[[PlannedBucket], float]], float]
-    ) -> PlannedBucket:
-        if old.micro_batch is None:
-            return old
-        return msgspec.structs.replace(old, micro_batch=round(moved(lambda b: b.micro_batch or 0)))
-
     plan_buckets = (
         each
         for place in _places(longer)
         if place
-        for each in _tiled(_planned(shorter, place), _planned(longer, place), jump.cycles, planned)
+        for each in _tiled(
+            _planned(shorter, place), _planned(longer, place), jump.cycles, _moved_in_plan
+        )
     )
     return replace(
         longer,
@@ -90,9 +88,19 @@ def jumped(jump: Jump) -> Measures:
         bounds=longer.bounds._make(map(extended, shorter.bounds, longer.bounds)),
         collectives=round(extended(shorter.collectives, longer.collectives)),
         sent_bytes=list(map(extended, shorter.sent_bytes, longer.sent_bytes)),
-        buckets=list(_tiled(shorter.buckets, longer.buckets, jump.cycles, bucket)),
+        buckets=list(_tiled(shorter.buckets, longer.buckets, jump.cycles, _moved_bucket)),
         plan=msgspec.structs.replace(longer.plan, buckets=tuple(plan_buckets)),
     )
+
+
+def _moved_bucket(old: Bucket, moved: _Moved[Bucket]) -> Bucket:
+    return replace(old, start_s=moved(lambda b: b.start_s), end_s=moved(lambda b: b.end_s))
+
+
+def _moved_in_plan(old: PlannedBucket, moved: _Moved[PlannedBucket]) -> PlannedBucket:
+    if old.micro_batch is None:
+        return old
+    return msgspec.structs.replace(old, micro_batch=round(moved(lambda b: b.micro_batch or 0)))
 
 
 def _times_s(measures: Measures) -> dict[Hashable, float]:
@@ -153,13 +161,12 @@ def _tiled(
     shorter: Sequence[_Item],
     longer: Sequence[_Item],
     cycles: int,
-    copy: Callable[[_Item, Callable[[Callable[[_Item], float]], float]], _Item],
+    copy: Callable[[_Item, _Moved[_Item]], _Item],
 ) -> Iterator[_Item]:
     """`longer`, with the items that it has more repeated in its middle.
 
-    `copy` gets a function that gives a quantity of the copy, such as its time. The cycles before
-    an item move it as its place from the end shows, and those after it as its place from the
-    start does. The latter is not 0 where all forward passes come before any backward pass.
+    The cycles before an item move it as its place from the end shows, and those after it as its
+    place from the start does. The latter is not 0 where all forward passes come first.
     """
     more = len(longer) - len(shorter)
     middle = (len(longer) + more) // 2

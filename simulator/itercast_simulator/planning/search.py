@@ -39,7 +39,7 @@ class Found(NamedTuple):
     policy: Policy
     ends: Ends | None
     """None if the policy's own rule makes the buckets."""
-    outcome: Outcome
+    iteration_s: float
 
 
 def buckets_with_ends(fusible: list[Fusible], ends: Ends) -> list[Bucket]:
@@ -67,7 +67,7 @@ class Search:
         named = self._named_policies()
         for policy in (each for each in named if not each.fusion.launch.overlaps_forward):
             buckets = self._runner.buckets(policy, self._routings)
-            self._judge(policy, buckets)
+            self._judge(policy, self._runner.time_by_rule_s(policy, self._routings))
             if policy.streams in seeds:
                 seeds[policy.streams].append(_ends_of(buckets, self._fusible(policy.streams)))
         finders = [SplitFinder(each.request) for each in self._fusible(stream_counts[0])]
@@ -93,25 +93,18 @@ class Search:
         last = {each.key: each for each in sorted(every, key=lambda f: f.request.ready_s[-1])}
         return [last[key] for key in dict.fromkeys(each.key for each in every)]
 
-    def _judge(
-        self,
-        policy: Policy,
-        buckets: list[Bucket],
-        ends: Ends | None = None,
-    ) -> Outcome:
+    def _judge(self, policy: Policy, iteration_s: float, ends: Ends | None = None) -> None:
         """A later candidate must be faster, so ties go to simpler plans on fewer streams."""
-        outcome = self._runner_for(policy.fusion.launch).run(buckets, policy, self._routings)
-        if self._best is None or is_less(outcome.iteration_s, self._best.outcome.iteration_s):
-            self._best = Found(policy, ends, outcome)
-        return outcome
+        if self._best is None or is_less(iteration_s, self._best.iteration_s):
+            self._best = Found(policy, ends, iteration_s)
 
     def _try_overlapping(self, policy: Policy) -> None:
-        buckets = self._runner_for(policy.fusion.launch).buckets(policy, self._routings)
+        runner = self._runner_for(policy.fusion.launch)
         if (
             policy.fusion.launch is not Launch.PRIORITY
-            or piece_count(buckets, policy) <= MAX_PIECES
+            or piece_count(runner.buckets(policy, self._routings), policy) <= MAX_PIECES
         ):
-            self._judge(policy, buckets)
+            self._judge(policy, runner.time_by_rule_s(policy, self._routings))
 
     def _improve(self, streams: int, seeds: Sequence[_Ends], budget: int) -> None:
         """Best first: always try the next neighbour of the fastest plan that has any left."""
@@ -125,7 +118,8 @@ class Search:
             seen.add(ends)
             by_key = {each.key: its_ends for each, its_ends in zip(fusible, ends, strict=True)}
             known = self._routings.routed_hops
-            outcome = self._judge(policy, buckets_with_ends(every, by_key), by_key)
+            outcome = self._runner.run(buckets_with_ends(every, by_key), policy, self._routings)
+            self._judge(policy, outcome.iteration_s, by_key)
             # Rounded, so that the order of ties does not depend on the units.
             key = round(outcome.iteration_s / (self._runner.lower_bound_s or 1), 9)
             heappush(frontier, (key, next(serial), _neighbours(ends, fusible)))
@@ -142,7 +136,7 @@ class Search:
 
     def _is_at_bound(self) -> bool:
         assert self._best is not None
-        return self._best.outcome.iteration_s <= self._runner.lower_bound_s * _CLOSE_ENOUGH
+        return self._best.iteration_s <= self._runner.lower_bound_s * _CLOSE_ENOUGH
 
 
 def _ends_of(buckets: list[Bucket], fusible: list[Fusible]) -> _Ends:

@@ -46,9 +46,9 @@ class Teams:
             groups.append(_groups_in(template, {step.segment for step in early[each.graph]}))
         for numbers in self._joined(groups):
             first = numbers[0]
-            if all(self._templates[each] is self._templates[first] for each in numbers) and (
-                self._fixed.is_bound or self._is_undisturbed(numbers, groups[first])
-            ):
+            members = {n for each in numbers for n in self._members(each, groups[each])}
+            is_alike = all(self._templates[each] is self._templates[first] for each in members)
+            if is_alike and (self._fixed.is_bound or self._is_undisturbed(numbers, groups[first])):
                 steps = early[self._classes[first].graph]
                 yield Team(numbers, self._summaries(numbers, groups[first], steps))
 
@@ -58,11 +58,13 @@ class Teams:
             team = [first]
             seen.add(first)
             for number in team:
-                own = self._classes[number].communicators
-                for name in groups[number]:
-                    team += (new := [each for each in own[name].members if each not in seen])
-                    seen.update(new)
+                team += (new := self._members(number, groups[number]) - seen)
+                seen.update(new)
             yield sorted(team)
+
+    def _members(self, number: int, groups: list[str]) -> set[int]:
+        own = self._classes[number].communicators
+        return {number}.union(*(own[name].members for name in groups))
 
     def _is_undisturbed(self, numbers: list[int], groups: list[str]) -> bool:
         """Collectives follow each other, or their step gets no summary. Messages run beside."""

@@ -1,6 +1,6 @@
 """Runs a program's buckets: for one iteration, or for as many as it takes the period to settle."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace as replace_fields
 from functools import cache
 from itertools import pairwise
@@ -67,6 +67,7 @@ class Runner:
         self._bounds = bounds
         self._launcher = cache(lambda routings: Launcher(program, self.gradients, routings))
         self.fusible = cache(self._fusible)
+        self._known_times_s: dict[Hashable, float] = {}
 
     @property
     def lower_bound_s(self) -> float:
@@ -91,6 +92,16 @@ class Runner:
         if self._overlap is not None:
             return self._steady_state(operations, policy.streams, self._overlap)
         return self._once(operations, policy.streams)
+
+    def run_by_rule(self, policy: Policy, routings: Routings) -> Outcome:
+        outcome = self.run(self.buckets(policy, routings), policy, routings)
+        self._known_times_s[_rule_of(policy, routings)] = outcome.iteration_s
+        return outcome
+
+    def time_by_rule_s(self, policy: Policy, routings: Routings) -> float:
+        """A comparison has often run it already, when the search asks."""
+        known_s = self._known_times_s.get(_rule_of(policy, routings))
+        return self.run_by_rule(policy, routings).iteration_s if known_s is None else known_s
 
     def run_as_recorded(self, routings: Routings) -> Outcome:
         return self._once(self._launcher(routings).recorded_operations(), streams=1)
@@ -144,6 +155,10 @@ class Runner:
         }
         shown = (iterations, stride, last - 1, min(ends_s[last - 2]))
         return Outcome(max(periods_s), once, tasks, operations, done, windows, *shown)
+
+
+def _rule_of(policy: Policy, routings: Routings) -> Hashable:
+    return policy.fusion, policy.cap_bytes, policy.streams, routings
 
 
 def _settled_at(ends_s: list[list[float]]) -> int | None:

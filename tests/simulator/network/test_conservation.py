@@ -40,8 +40,8 @@ def sent_and_due(seed):
     nodes += [gradient(2 * n + 1, size_mb, 2 * n) for n, size_mb in enumerate(sizes_mb)]
     policy = random_policy(rng) | ({"scheduler": "nccl"} if seed % 2 else {})
     chosen = choose_policy(cluster, PolicyOptions(**policy))
-    replayed = Replay(trace(nodes), cluster, ReplayOptions()).run(chosen)
-    outcome, due_bytes, reduced_bytes, algorithms = replayed.outcome, 0, 0, set()
+    simulated = Replay(trace(nodes), cluster, ReplayOptions()).run(chosen)
+    outcome, due_bytes, reduced_bytes, algorithms = simulated.replayed.outcome, 0, 0, set()
     for number, operation in enumerate(
         outcome.one_iteration, start=outcome.shown * len(outcome.one_iteration)
     ):
@@ -54,7 +54,7 @@ def sent_and_due(seed):
             due_bytes += operation.size_bytes * (ranks - 1) / ranks
             reduced_bytes += operation.size_bytes / 2
     assert reduced_bytes == pytest.approx(sum(sizes_mb) * 1e6, abs=6)
-    return sum(use.bytes for use in replayed.figures.dimensions), due_bytes, algorithms
+    return sum(use.bytes for use in simulated.figures.dimensions), due_bytes, algorithms
 
 
 def test_every_byte_is_sent_once():
