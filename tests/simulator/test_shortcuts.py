@@ -158,6 +158,7 @@ def test_an_exported_transformer_equals_the_full_replay(runs, options):
     )
     nodes = itercast.load_system("dgx-a100", overrides={"dimensions.nvlink.size": 2}, ranks=8)
     short, full = (itercast.simulate(made, nodes, fold=fold) for fold in (True, False))
-    assert runs[0].jump
+    # The stages of GPipe drift apart, so its exposed messages never repeat.
+    assert runs[0].jump or options["pipeline"] == "gpipe"
     assert deviation(short, full) < 1e-9
     assert (short.memory, short.mfu) == (full.memory, pytest.approx(full.mfu))
