@@ -1,11 +1,12 @@
 """The most memory that a rank's tensors hold at once, following its schedule in program order."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
-from operator import add
+from itertools import accumulate
+from operator import add, attrgetter
 from typing import NamedTuple
 
-from itercast_schemas.nodes import Tensor, TensorRole
+from itercast_schemas.nodes import Node, TensorRole
 from itercast_schemas.trace import Graph
 from itercast_schemas.units import format_bytes
 from itercast_simulator.analysis.results import MemoryUse
@@ -15,10 +16,11 @@ from itercast_simulator.system.model import Accelerator
 # Weights, gradients, optimizer state, activations.
 _Held = tuple[int, ...]
 _NOTHING: _Held = (0, 0, 0, 0)
+_GRADIENTS = 1
 _COLUMN = {
     TensorRole.PARAMETER: 0,
     TensorRole.BUFFER: 0,
-    TensorRole.GRADIENT: 1,
+    TensorRole.GRADIENT: _GRADIENTS,
     TensorRole.OPTIMIZER_STATE: 2,
     TensorRole.INPUT: 3,
     TensorRole.ACTIVATION: 3,
@@ -33,33 +35,36 @@ class _Profile(NamedTuple):
 
 
 def peak_memory(graph: Graph, rank: int, group_sizes: Mapping[str, int]) -> MemoryUse:
-    segment_of = {node.id: node.segment for node in graph.nodes}
+    nodes = sorted(graph.nodes, key=attrgetter("segment"))
+    # A node allocates at an even place, and frees at the odd one after it.
+    place_of = {node.id: 2 * number for number, node in enumerate(nodes)}
     runs_once = {step.segment for step in graph.schedule if step.micro_batch is None}
-    held = _NOTHING
-    # By node. Tensors that outlive a micro-batch are allocated in the first one only.
-    always: dict[int, _Held] = defaultdict(lambda: _NOTHING)
-    first_time: dict[int, _Held] = defaultdict(lambda: _NOTHING)
-    freed: dict[int, _Held] = defaultdict(lambda: _NOTHING)
+    is_once = {node.id for node in nodes if node.segment in runs_once}
+    at_start = [0] * len(_NOTHING)
+    changes = [[0] * (2 * len(nodes)) for _ in _NOTHING]
+    # Tensors that outlive a micro-batch are allocated in the first one only.
+    lasting = [
+        (node.id, _GRADIENTS, node.buffer_bytes(group_sizes))
+        for node in sparse_gathers(graph)
+        if group_sizes.get(node.group, 1) > 1
+    ]
     for tensor in graph.tensors:
-        size = _size(tensor, group_sizes)
-        if tensor.producer is None:
-            held = _sum(held, size)
-        elif tensor.last_use is None or (
-            segment_of[tensor.last_use] in runs_once
-            and segment_of[tensor.producer] not in runs_once
-        ):
-            first_time[tensor.producer] = _sum(first_time[tensor.producer], size)
+        column, size_bytes = _COLUMN[tensor.role], tensor.size_bytes
+        if tensor.divided_by:
+            size_bytes = -(-size_bytes // group_sizes.get(tensor.divided_by, 1))
+        producer, last_use = tensor.producer, tensor.last_use
+        if producer is None:
+            at_start[column] += size_bytes
+        elif last_use is None or (last_use in is_once and producer not in is_once):
+            lasting.append((producer, column, size_bytes))
         else:
-            always[tensor.producer] = _sum(always[tensor.producer], size)
-            freed[tensor.last_use] = _sum(freed[tensor.last_use], tuple(-part for part in size))
-    for node in sparse_gathers(graph):
-        if group_sizes.get(node.group, 1) > 1:
-            gathered = (0, node.buffer_bytes(group_sizes), 0, 0)
-            first_time[node.id] = _sum(first_time[node.id], gathered)
-
-    profiles = _profiles(graph, [always], freed)
-    first_profiles = _profiles(graph, [always, first_time], freed)
-    peak = held
+            changes[column][place_of[producer]] += size_bytes
+            changes[column][place_of[last_use] + 1] -= size_bytes
+    profiles = _profiles(nodes, changes)
+    for producer, column, size_bytes in lasting:
+        changes[column][place_of[producer]] += size_bytes
+    first_profiles = _profiles(nodes, changes)
+    peak = held = tuple(at_start)
     for step in graph.schedule:
         profile = first_profiles.pop(step.segment, None) or profiles[step.segment]
         peak = max(peak, _sum(held, profile.peak), key=sum)
@@ -93,27 +98,17 @@ def memory_warnings(uses: list[MemoryUse], accelerator: Accelerator | None) -> l
     ]
 
 
-def _size(tensor: Tensor, group_sizes: Mapping[str, int]) -> _Held:
-    size = [0, 0, 0, 0]
-    size[_COLUMN[tensor.role]] = -(-tensor.size_bytes // group_sizes.get(tensor.divided_by, 1))
-    return tuple(size)
-
-
 def _sum(first: _Held, second: _Held) -> _Held:
     return tuple(map(add, first, second))
 
 
-def _profiles(
-    graph: Graph, allocations: list[dict[int, _Held]], freed: dict[int, _Held]
-) -> dict[int, _Profile]:
-    profiles = {step.segment: _Profile(_NOTHING, _NOTHING) for step in graph.schedule}
-    for node in graph.nodes:
-        peak, held = profiles[node.segment]
-        for allocated in allocations:
-            if node.id in allocated:
-                held = _sum(held, allocated[node.id])
-        peak = max(peak, held, key=sum)
-        profiles[node.segment] = _Profile(
-            peak, _sum(held, freed[node.id]) if node.id in freed else held
-        )
+def _profiles(nodes: list[Node], changes: list[list[int]]) -> dict[int, _Profile]:
+    profiles: dict[int, _Profile] = defaultdict(lambda: _Profile(_NOTHING, _NOTHING))
+    start = 0
+    for segment, count in Counter(map(attrgetter("segment"), nodes)).items():
+        own = [column[start : start + 2 * count] for column in changes]
+        totals = [0, *accumulate(map(sum, zip(*own, strict=True)))]
+        at_peak = totals.index(max(totals))
+        profiles[segment] = _Profile(tuple(sum(c[:at_peak]) for c in own), tuple(map(sum, own)))
+        start += 2 * count
     return profiles

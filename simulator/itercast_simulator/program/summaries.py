@@ -8,11 +8,12 @@ then runs the anchors alone, and the rest can be read off their times.
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple, TypeAlias
 
 from itercast_schemas.nodes import Collective, CollectiveKind, Compute, Message
 from itercast_simulator.network.span import Span
-from itercast_simulator.program.placement import RankClass
+from itercast_simulator.program.placement import Communicator, RankClass
 from itercast_simulator.program.template import Item
 
 Sent: TypeAlias = tuple[CollectiveKind, int, Span]
@@ -89,16 +90,20 @@ class _Summarizer:
         # When each lane is free again. The network counts as the lane None.
         self._free: list[dict[int | None, _Time]] = [{} for _ in team]
         self._group_sizes = team[0].group_sizes
+        self._sharing = cache(self._find_sharing)
 
     def add(self, place: int) -> bool:
         item = self._items[place]
         node = item.nodes[0]
-        if item.outer_deps or not all(map(self._ends[0].__contains__, item.local_deps)):
+        deps = item.local_deps
+        if item.outer_deps or not all(map(self._ends[0].__contains__, deps)):
             return False
-        ready = [
-            self._latest([ends[dep] for dep in item.local_deps] or [(member, 0.0)])
-            for member, ends in enumerate(self._ends)
-        ]
+        if len(deps) == 1:
+            ready = [ends[deps[0]] for ends in self._ends]
+        elif deps:
+            ready = [self._latest([ends[dep] for dep in deps]) for ends in self._ends]
+        else:
+            ready = [(member, 0.0) for member in range(len(self._team))]
         if isinstance(node, Compute):
             return self._add_compute(place, node.lane, ready)
         if isinstance(node, Message):
@@ -130,12 +135,9 @@ class _Summarizer:
         return True
 
     def _add_collective(self, place: int, node: Collective, ready: list[_Time]) -> bool:
-        sharing: dict[int, list[int]] = {}
-        for member, each in enumerate(self._team):
-            sharing.setdefault(each.communicators[node.group].number, []).append(member)
         size_bytes = size_of(node, self._group_sizes)
-        for members in sharing.values():
-            sent = (node.kind, size_bytes, self._team[members[0]].communicators[node.group].span)
+        for span, members in self._sharing(node.group):
+            sent = (node.kind, size_bytes, span)
             if (time_s := self._fixed.time_s(*sent)) is None:
                 return False
             anchor, start_s = start = self._latest([ready[member] for member in members])
@@ -146,6 +148,13 @@ class _Summarizer:
                 if not self._hold(member, None, place, start, end_s):
                     return False
         return True
+
+    def _find_sharing(self, group: str) -> list[tuple[Span, list[int]]]:
+        """The members that share each instance of a group, with its span."""
+        members: dict[Communicator, list[int]] = {}
+        for member, each in enumerate(self._team):
+            members.setdefault(each.communicators[group], []).append(member)
+        return [(communicator.span, found) for communicator, found in members.items()]
 
     def _hold(self, member: int, lane: int | None, place: int, start: _Time, end_s: float) -> bool:
         """Says whether the lane is surely free at `start`."""
@@ -160,8 +169,8 @@ class _Summarizer:
         return gap_s is not None and gap_s + first[1] >= second[1]
 
     def _latest(self, times: list[_Time]) -> _Time:
-        if len(times) == 1:
-            return times[0]
+        if (last := max(times))[0] == min(times)[0]:
+            return last
         by_anchor = list(dict(sorted(times)).items())
         open_times = [
             time

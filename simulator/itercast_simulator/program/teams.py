@@ -94,9 +94,12 @@ class Teams:
         kind = (id(template), shape, team[0].slowdown)
         found = {}
         for place, step in enumerate(steps):
-            if (key := (kind, step.segment, not step.micro_batch)) not in self._known:
-                items = template[step.segment]
-                self._known[key] = summary_of(items, team, not step.micro_batch, self._fixed)
+            items = template[step.segment]
+            is_first = not step.micro_batch and any(
+                i.first_duration_s != i.duration_s for i in items
+            )
+            if (key := (kind, step.segment, is_first)) not in self._known:
+                self._known[key] = summary_of(items, team, is_first, self._fixed)
             if (summary := self._known[key]) is None:
                 return {}
             found[place] = summary

@@ -29,6 +29,7 @@ class Routings:
         self.routed_hops = 0
         """A measure of the work done so far."""
         self.of = cache(self._route)
+        self.fixed_time_s = cache(self._fixed_time_s)
         self.lone_time_s = cache(self._lone_time_s)
         self._bound_s_per_byte = cache(network.least_s_per_byte)
 
@@ -43,7 +44,7 @@ class Routings:
         """Whether equal collectives can get different answers, so that each must be asked for."""
         return not self.is_stateless and self.request(kind, size_bytes, span).has_choice
 
-    def fixed_time_s(self, kind: CollectiveKind, size_bytes: int, span: Span) -> float | None:
+    def _fixed_time_s(self, kind: CollectiveKind, size_bytes: int, span: Span) -> float | None:
         varies = self.may_vary(kind, size_bytes, span)
         return None if varies else self.lone_time_s(kind, size_bytes, span)
 
