@@ -70,7 +70,7 @@ def export_model(
 
 def _is_stored(model: object) -> bool:
     """A file of weights is a zip archive too, and gets an error of its own."""
-    if isinstance(model, str | os.PathLike):
+    if isinstance(model, str | os.PathLike) and os.path.isfile(model):  # noqa: PTH113 - never raises
         is_zip = identify(model, ExportError) is FORMATS["etz"]
         return is_zip and kind_of(read_start(Path(model), 256, ExportError)) is FileKind.TRACE
     return isinstance(model, Trace)
