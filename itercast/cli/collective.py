@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from itercast.api.collective import COLLECTIVE_KINDS, OPTIONS, collective
 from itercast.cli.options import Json, SystemOption, argument, with_options
-from itercast.cli.output import show
+from itercast.cli.output import show, working
 
 
 @with_options(OPTIONS)
@@ -21,4 +21,6 @@ def command(
     Example:
       itercast collective all-reduce 1GB --system themis-2d-sw-sw --scheduler themis
     """
-    show(collective(kind, size, system, **keywords), as_json)
+    with working("Simulating"):
+        result = collective(kind, size, system, **keywords)
+    show(result, as_json)

@@ -136,7 +136,7 @@ def _candidate_coordinates(
     if not fold and ranks * min(len(graph.nodes) for graph in trace.graphs) > MAX_TASKS:
         raise ConfigError(
             f"--no-fold on {ranks:,} ranks would run over {MAX_TASKS:,} nodes. "
-            "Leave it out: folding does not change the result."
+            "Leave it out: the result stays the same."
         )
     return coordinates
 
