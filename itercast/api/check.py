@@ -7,6 +7,7 @@ from typing import Any
 from itercast.formats import identify
 from itercast.report.plain import counted, printable, sections, warning_lines
 from itercast.sources import READ_OPTIONS, TraceSource, read_trace
+from itercast_schemas.checks import check_recording
 from itercast_schemas.errors import ExportError, TraceError
 from itercast_schemas.options import takes
 from itercast_simulator.analysis.audit import audit
@@ -43,12 +44,13 @@ def check(trace: TraceSource, **keywords: Any) -> Findings:
     """
     path = trace if isinstance(trace, str | os.PathLike) else None
     is_model = path is not None and identify(path, TraceError).runs_code
+    origin = "the trace" if path is None else os.fspath(path)
     try:
         loaded = read_trace(trace, keywords)
+        check_recording(loaded, origin)
     except (TraceError, ExportError) as fault:
         if is_model:
             raise
         return Findings(ok=False, findings=[str(fault)], warnings=[])
-    origin = "the trace" if path is None else os.fspath(path)
     findings = [f"{origin}: {finding}" for finding in audit(loaded)]
     return Findings(ok=not findings, findings=findings, warnings=list(loaded.warnings))

@@ -15,6 +15,7 @@ from itercast_schemas.limits import MAX_RANKS
 from itercast_schemas.nodes import Collective, CollectiveKind, label
 from itercast_schemas.options import Choice, Flag, Options, Pairs, option
 from itercast_schemas.plan import Launch
+from itercast_schemas.tolerance import is_less
 from itercast_schemas.trace import Trace
 from itercast_simulator.analysis.breakdown import slack_s
 from itercast_simulator.analysis.figures import Reporter, Simulated, at_most
@@ -27,7 +28,14 @@ from itercast_simulator.network import network_of
 from itercast_simulator.network.routing import sent_bytes
 from itercast_simulator.network.span import Span
 from itercast_simulator.planning.plans import planned_buckets
-from itercast_simulator.planning.search import Ends, Found, Search, buckets_with_ends
+from itercast_simulator.planning.search import (
+    Ends,
+    Found,
+    Search,
+    buckets_with_ends,
+    is_within_limits,
+    named_policies,
+)
 from itercast_simulator.policies.policy import Policy
 from itercast_simulator.program.grid import RankGrid
 from itercast_simulator.program.micro_batches import micro_batches_of
@@ -159,7 +167,7 @@ class Replay:
         graphs, classes = self._placed.graphs, runners.classes
         nodes = self._batches.count * sum(len(graphs[each.graph].nodes) for each in classes)
         return (
-            self._fold
+            runners.takes_shortcuts
             and (
                 detail is Detail.FIGURES
                 or (detail is Detail.STEPS and nodes > _MOST_NODES_IN_DETAIL)
@@ -177,7 +185,19 @@ class Replay:
             return self._fastest.of(count, routings, launch.overlaps_forward)
 
         _check_sizes_known(runner_for(Launch.READY).program)
-        return Search(runner_for, routings, policy).run()
+        found = Search(runner_for, routings, policy).run()
+        if count == self._batches.count:
+            return found
+        # What wins with few micro-batches may add more with each further one.
+        named = (each for each in named_policies(policy) if each.fusion.launch is not Launch.CYCLE)
+        rivals = [(each, None) for each in named if is_within_limits(each, runner_for, routings)]
+        best = None
+        for rival, ends in [(found.policy, found.ends), *rivals]:
+            replayed, jump = self._iteration(self._fastest, rival, ends, Detail.FIGURES)
+            time_s = (jump or replayed.outcome).iteration_s
+            if best is None or is_less(time_s, best.iteration_s):
+                best = Found(rival, ends, time_s)
+        return best or found
 
     def _run(
         self, runners: Runners, policy: Policy, ends: Ends | None, detail: Detail, count: int

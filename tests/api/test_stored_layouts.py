@@ -132,6 +132,22 @@ def test_an_anonymized_table_without_sizes_still_takes_no_pipeline():
         itercast.export("sent.etz", parallel={"pp": 2})
 
 
+def test_a_member_without_its_copies_is_no_chakra_trace():
+    itercast.export("gpt", **TINY).save("sent.etz")
+    with zipfile.ZipFile("sent.etz") as archive:
+        Path("run.0.et").write_bytes(archive.read("graph.0.et"))
+    with pytest.raises(itercast.TraceError, match="lacks the blocks that repeat"):
+        itercast.load("run.0.et")
+
+
+def test_check_finds_a_fault_in_the_recording_and_takes_any_micro_batches():
+    sent = itercast.export("gpt", **TINY, parallel={"pp": 4}, micro_batches=65536)
+    assert itercast.check(sent).ok
+    graph = sent.recording.graphs[0]
+    cut = replace(sent.recording, graphs=(replace(graph, nodes=graph.nodes[1:]),))
+    assert "as recorded" in itercast.check(replace(sent, recording=cut)).findings[0]
+
+
 def test_totals_count_the_micro_batches_of_a_rule():
     one, many = (
         itercast.inspect(itercast.export("gpt", **TINY, micro_batches=count))

@@ -80,6 +80,13 @@ def test_random_pipelines_equal_the_full_replay(runs):
     assert taken["exact"] >= 55
 
 
+def test_auto_loses_to_no_named_policy_after_a_jump():
+    for seed in (5, 11, 21, 30):
+        case = pipeline_case(seed) | {"fusion": "auto,single,wfbp,ddp,asc-wfbp,dear"}
+        auto, *named = itercast.compare(**case | {"scheduler": "nccl"}).results
+        assert auto.iteration_s <= min(each.iteration_s for each in named) * (1 + 1e-9), seed
+
+
 def test_many_stragglers_equal_the_full_replay():
     fewer = 0
     for seed in range(30):

@@ -11,6 +11,7 @@ from itercast_simulator.compute.timer import ComputeTimer
 from itercast_simulator.network import network_of
 from itercast_simulator.program.builder import build_program, templates_of
 from itercast_simulator.program.grid import RankGrid
+from itercast_simulator.program.micro_batches import micro_batches_of
 from itercast_simulator.program.placement import place
 from itercast_simulator.system.model import Dimension, System
 
@@ -45,6 +46,7 @@ def _match_ranks(trace: Trace) -> None:
     axes = tuple(replace(a, size=1, dimension=None) if a.is_open else a for a in trace.layout.axes)
     trace = replace(trace, layout=replace(trace.layout, axes=axes))
     ranks = math.prod(axis.size or 1 for axis in axes)
+    trace = micro_batches_of(trace, ranks).shortened(trace)
     flat = Dimension(
         name="any", topology="switch", size=ranks, bandwidth_bytes_per_s=1, latency_s=0
     )

@@ -50,6 +50,22 @@ def buckets_with_ends(fusible: list[Fusible], ends: Ends) -> list[Bucket]:
     ]
 
 
+def named_policies(asked: Policy) -> list[Policy]:
+    return [
+        replace(asked, fusion_name=name, fusion=fusion)
+        for name, fusion in FUSION_POLICIES.items()
+        if fusion.merge and (fusion.launch in RUNNABLE_LAUNCHES or not asked.runnable)
+    ]
+
+
+def is_within_limits(
+    policy: Policy, runner_for: Callable[[Launch], Runner], routings: Routings
+) -> bool:
+    if policy.fusion.launch is not Launch.PRIORITY:
+        return True
+    return piece_count(runner_for(Launch.PRIORITY).buckets(policy, routings), policy) <= MAX_PIECES
+
+
 class Search:
     def __init__(
         self, runner_for: Callable[[Launch], Runner], routings: Routings, policy: Policy
@@ -64,7 +80,7 @@ class Search:
         asked = self._policy.asked_streams
         stream_counts = (asked,) if asked else _STREAM_COUNTS
         seeds: dict[int, list[_Ends]] = {streams: [] for streams in stream_counts}
-        named = self._named_policies()
+        named = named_policies(self._policy)
         for policy in (each for each in named if not each.fusion.launch.overlaps_forward):
             buckets = self._runner.buckets(policy, self._routings)
             self._judge(policy, self._runner.time_by_rule_s(policy, self._routings))
@@ -76,16 +92,11 @@ class Search:
             programmed = [tuple(finder.ends(*shares) for finder in finders) for shares in mimicked]
             self._improve(streams, programmed + seeds[streams], _BUDGET // len(stream_counts))
         for policy in (each for each in named if each.fusion.launch.overlaps_forward):
-            self._try_overlapping(policy)
+            if is_within_limits(policy, self._runner_for, self._routings):
+                runner = self._runner_for(policy.fusion.launch)
+                self._judge(policy, runner.time_by_rule_s(policy, self._routings))
         assert self._best is not None
         return self._best
-
-    def _named_policies(self) -> list[Policy]:
-        return [
-            replace(self._policy, fusion_name=name, fusion=fusion)
-            for name, fusion in FUSION_POLICIES.items()
-            if fusion.merge and (fusion.launch in RUNNABLE_LAUNCHES or not self._policy.runnable)
-        ]
 
     def _fusible(self, streams: int) -> list[Fusible]:
         """Of the sets that share a key, and so their buckets, the one that is ready last."""
@@ -97,14 +108,6 @@ class Search:
         """A later candidate must be faster, so ties go to simpler plans on fewer streams."""
         if self._best is None or is_less(iteration_s, self._best.iteration_s):
             self._best = Found(policy, ends, iteration_s)
-
-    def _try_overlapping(self, policy: Policy) -> None:
-        runner = self._runner_for(policy.fusion.launch)
-        if (
-            policy.fusion.launch is not Launch.PRIORITY
-            or piece_count(runner.buckets(policy, self._routings), policy) <= MAX_PIECES
-        ):
-            self._judge(policy, runner.time_by_rule_s(policy, self._routings))
 
     def _improve(self, streams: int, seeds: Sequence[_Ends], budget: int) -> None:
         """Best first: always try the next neighbour of the fastest plan that has any left."""

@@ -32,6 +32,10 @@ class MicroBatches(NamedTuple):
             return trace
         return with_schedules(trace, self.pipeline, self.parts_per_stage, count)
 
+    def shortened(self, trace: Trace) -> Trace:
+        """With few micro-batches, which still show how all steps follow each other."""
+        return self.scheduled(trace, min(self.count, _WARM_UP_ROUNDS * self.stages))
+
     def shorter_counts(self) -> Iterator[tuple[int, int, int]]:
         """Three counts at a time, a cycle apart and whole cycles from `count`, while that saves."""
         cycle = math.lcm(self.stages, *range(1, min(self.stages, _LONGEST_SOUGHT_CYCLE) + 1))

@@ -22,7 +22,7 @@ from itercast_simulator.replay.runner import Runner
 
 
 class Runners:
-    """`summarizes` False keeps a task for all work, where the fixed times could stand in."""
+    """Without `takes_shortcuts`, all work keeps its tasks, though summaries could stand in."""
 
     def __init__(
         self,
@@ -31,23 +31,23 @@ class Runners:
         grid: RankGrid,
         classes: list[RankClass],
         timer: ComputeTimer,
-        summarizes: bool,
+        takes_shortcuts: bool,
     ) -> None:
         self.classes = classes
         self._trace, self._micro_batches, self._grid, self._timer = (
-            trace,
+            micro_batches.shortened(trace),
             micro_batches,
             grid,
             timer,
         )
-        self._summarizes = summarizes
+        self.takes_shortcuts = takes_shortcuts
         self._templates, self._teams = cache(self._find_templates), cache(self._find_teams)
         self._runner = cache(self._new_runner)
         self.bounds = cache(self._bounds)
 
     def of(self, count: int, routings: Routings | None, overlaps: bool) -> Runner:
         """For that many micro-batches. Without `routings`, no step is summarized."""
-        summarizes = self._summarizes and routings and count > 1
+        summarizes = self.takes_shortcuts and routings and count > 1
         fixed = FixedTimes(routings.fixed_time_s) if routings and summarizes else None
         return self._runner(count, fixed, overlaps)
 
@@ -60,7 +60,7 @@ class Runners:
 
     def _bounds(self, count: int) -> LowerBounds:
         network = self._grid.network
-        if not (self._summarizes and count > 1):
+        if not (self.takes_shortcuts and count > 1):
             return lower_bounds(self.of(count, None, False).program, network)
         return lower_bounds(self._program(count, self._least_times, False), network)
 

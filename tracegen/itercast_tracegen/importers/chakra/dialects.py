@@ -8,6 +8,7 @@ from pathlib import Path
 
 from itercast_schemas.chakra_records import decode_header, is_header, is_proto2
 from itercast_schemas.errors import TraceError
+from itercast_schemas.etz import PARTIAL
 from itercast_tracegen.importers.chakra.record_stream import opened_records
 
 _TEXT_WORKLOAD = re.compile(r"\s*(MICRO|DATA|MODEL|HYBRID_\w+)\s")
@@ -41,6 +42,10 @@ def read_dialect(records: Iterator[bytes]) -> tuple[Dialect, Iterator[bytes]]:
         # Until late 2023 a header's attributes were field 1, where the version is now.
         return Dialect(header=b"", from_pytorch=b"start_ts" in first), _refusing_old(records)
     values, header = decode_header(first)
+    if PARTIAL in values:
+        raise TraceError(
+            "it is a member of an .etz file, and lacks the blocks that repeat. Give the .etz file."
+        )
     workload = _TEXT_WORKLOAD.match(str(values.get("input_file", "")))
     return Dialect(
         header=header,

@@ -60,7 +60,7 @@ def chakra_files(path: Path) -> list[Path]:
     """All that reading the set may open."""
     files = list(rank_files(path).values())
     if unpacked := unpacked_etz(path):
-        return [unpacked / MANIFEST, *unpacked.glob("graph.*")]
+        return [unpacked / MANIFEST, *unpacked.glob("graph.*"), *unpacked.glob("recorded.*")]
     return files + group_files_beside(files[0].parent, set_name(files[0]))
 
 
