@@ -15,6 +15,7 @@ from itercast_schemas.plan import PlannedBucket
 from itercast_simulator.analysis.breakdown import Breakdown, pace_setter
 from itercast_simulator.analysis.measures import Measures, Replayed
 from itercast_simulator.analysis.results import Bucket
+from itercast_simulator.replay.lower_bound import LowerBounds
 
 # Of what a cycle adds to the iteration. It is a tenth of what a jump may be off by.
 _TOLERANCE = 1e-4
@@ -85,7 +86,7 @@ def jumped(jump: Jump) -> Measures:
         longer,
         iteration_s=jump.iteration_s,
         last=_last(jump),
-        bounds=longer.bounds._make(map(extended, shorter.bounds, longer.bounds)),
+        bounds=LowerBounds(*map(extended, shorter.bounds, longer.bounds)),
         collectives=round(extended(shorter.collectives, longer.collectives)),
         sent_bytes=list(map(extended, shorter.sent_bytes, longer.sent_bytes)),
         buckets=list(_tiled(shorter.buckets, longer.buckets, jump.cycles, _moved_bucket)),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from itercast_schemas.pipeline_schedules import (
     PIPELINES,
@@ -20,7 +20,8 @@ _WARM_UP_ROUNDS = 3
 _GROWTH = 4
 
 
-class MicroBatches(NamedTuple):
+@dataclass(frozen=True)
+class MicroBatches:
     count: int
     pipeline: str | None = None
     """None where the trace's schedules follow no rule that is known."""

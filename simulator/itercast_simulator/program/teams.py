@@ -68,7 +68,7 @@ class Teams:
 
     def _is_undisturbed(self, numbers: list[int], groups: list[str]) -> bool:
         """Collectives follow each other, or their step gets no summary. Messages run beside."""
-        users = []
+        users: list[NetworkUser] = []
         for number in numbers:
             own = self._classes[number]
             nodes = (item.nodes[0] for items in self._templates[number].values() for item in items)
