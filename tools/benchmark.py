@@ -46,7 +46,7 @@ def works(resnet: Path | None, recorded: Path | None) -> dict[str, Work]:
         "all-reduce": Work("1 GiB all-reduce, 4,096 ranks, 64 chunks", peer_inputs.all_reduce, 100),
         "wide": unlike("64 ranks of 3,000 nodes", peer_inputs.converted, (8, 8), 3000, 100),
         "long": unlike("8 ranks of 30,000 nodes", peer_inputs.converted, (8,), 30_000, 100),
-        "recorded": unlike("A recorded rank, on 64", peer_inputs.recorded, recorded, (8, 8)),
+        "recorded": unlike("A recorded rank, on 8", peer_inputs.recorded, recorded, (8,)),
     }
 
 

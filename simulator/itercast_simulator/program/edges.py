@@ -6,7 +6,7 @@ from itertools import filterfalse, islice
 
 from msgspec import Struct
 
-from itercast_schemas.nodes import Compute, Node, Phase
+from itercast_schemas.nodes import Collective, Compute, Node, Phase
 from itercast_schemas.trace import Graph
 
 # Dropping an edge only saves time, so it must not cost a look at every lane for every node.
@@ -20,7 +20,7 @@ class _Chain(Struct, gc=False):
 
     last: Node
     ended: set[int]
-    """Compute nodes that are sure to have ended before `last` starts."""
+    """Nodes that are sure to have ended before `last` starts."""
     is_whole: bool
     """The lane has passed over no node, which could come between any later two."""
 
@@ -43,10 +43,14 @@ def essential_deps(
 ) -> tuple[list[Sequence[int]], list[bool]]:
     """Each node's edges without those that others imply, and whether it may continue a run.
 
-    Edges from communication all stay, since policies and bounds ask who waits for it.
+    Edges from what may be deferred all stay, since policies and bounds ask who waits for it.
     """
     nodes, is_implied = graph.nodes, _implied_by_schedule(graph, awaited)
-    communication = {node.id for node in nodes if type(node) is not Compute}
+    deferrable = {
+        node.id
+        for node in nodes
+        if type(node) is Collective and (node.gradient or node.phase is Phase.OPTIMIZER)
+    }
     chains: dict[tuple[int, int], _Chain] = {}
     # Where iterations overlap, each update is deferred or not by itself.
     apart = (unmerged, Phase.OPTIMIZER) if unmerged else ()
@@ -70,11 +74,11 @@ def essential_deps(
             if len(deps) == 1:
                 own.ended.add(before.id)
             else:
-                own.ended.update(filterfalse(communication.__contains__, deps))
+                own.ended.update(filterfalse(deferrable.__contains__, deps))
             joins.append(own.is_whole and before.phase is node.phase not in apart)
             continue
         if type(node) is Compute:
-            ended = {*filterfalse(communication.__contains__, deps)}
+            ended = {*filterfalse(deferrable.__contains__, deps)}
             chains[node.segment, node.lane] = _Chain(node, ended, own is None)
         joins.append(False)
     return each_deps, joins
