@@ -1,6 +1,7 @@
 """Reading and writing users' files: any common encoding in, whole files or nothing out."""
 
 import errno
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,9 +12,6 @@ from itercast_schemas.errors import ConfigError, ItercastError
 from itercast_schemas.file_kinds import START_BYTES, FileKind, kind_of
 from itercast_schemas.signals import clean_exit_on_signals
 
-# Left to choose among all, charset-normalizer takes the `µ` of a short file for another sign.
-# Latin-1 has the five bytes that Windows-1252 lacks, so that a comment in any language is read.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
 _DOS_END_OF_FILE = "\x1a"
 
 
@@ -28,19 +26,23 @@ def read_start(path: Path, size_bytes: int, error: type[ItercastError]) -> bytes
 
 def read_text(path: Path, limit_bytes: int, error: type[ItercastError]) -> tuple[str, list[str]]:
     """A file's text with plain line ends, and a warning if its encoding had to be guessed."""
-    from charset_normalizer import from_bytes
-
     data = read_start(path, limit_bytes + 1, error)
     if len(data) > limit_bytes:
         raise error(f"{path}: larger than the limit of {limit_bytes / 2**20:g} MiB.")
-    match = from_bytes(
-        data, cp_isolation=_ENCODINGS, threshold=1, preemptive_behaviour=False
-    ).best()
-    if match is None or "\0" in (text := str(match)):
+    # It goes by the byte order mark or the first zero bytes. Statistics misjudge short files.
+    encoding = json.detect_encoding(data)
+    warnings = []
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as cause:
+        if encoding != "utf-8":
+            raise error(f"{path}: byte {cause.start} is not valid {encoding}.") from cause
+        text = data.decode("cp1252", errors="replace")
+        warnings.append(f"{path.name} is not UTF-8, and was read as Windows-1252.")
+    # Without a mark, only the zero halves of its first characters tell UTF-16 from binary data.
+    if "\0" in text or (encoding == "utf-16-le" and any(data[1:4:2])):
         raise error(f"{path}: not a text file. Save it as UTF-8.")
-    guess = f"{path.name} is not UTF-8, and was read as Windows-1252."
-    text = text.removesuffix(_DOS_END_OF_FILE).replace("\r\n", "\n").replace("\r", "\n")
-    return text, [] if match.encoding.startswith("utf") else [guess]
+    return text.removesuffix(_DOS_END_OF_FILE).replace("\r\n", "\n").replace("\r", "\n"), warnings
 
 
 def check_writable(path: Path) -> None:

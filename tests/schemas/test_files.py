@@ -1,9 +1,6 @@
-import subprocess
-import sys
-
 import pytest
 
-from itercast import ConfigError
+from itercast import ConfigError, load_system
 from itercast_schemas.files import read_text
 from small_traces import EXAMPLE_SYSTEM
 
@@ -24,8 +21,24 @@ def test_a_comment_in_another_code_page_does_no_harm(tmp_path):
     assert read_text(path, 1000, ConfigError)[0].startswith(EXAMPLE_SYSTEM)
 
 
-def test_a_preset_needs_no_guessing():
-    code = "import sys, itercast; itercast.load_system('dgx-a100'); print(*sys.modules)"
-    assert "charset_normalizer" not in subprocess.check_output(
-        [sys.executable, "-c", code], text=True
-    )
+@pytest.mark.parametrize("start", ["", "base: dgx-a100\n"])
+@pytest.mark.parametrize("comment", ["Größe ÄÖÜ", "日本語のコメント", "Размер узла", "µ"])
+@pytest.mark.parametrize("encoding", UNICODE)
+def test_a_short_file_in_unicode_is_read_exactly(tmp_path, start, comment, encoding):
+    text = f"{start}# {comment}"
+    (path := tmp_path / "s.yaml").write_bytes(text.encode(encoding))
+    assert read_text(path, 1000, ConfigError) == (text, [])
+
+
+@pytest.mark.parametrize(
+    ("comment", "encoding"),
+    [
+        ("Größe ÄÖÜ", "cp1252"),
+        ("日本語のコメントです、これは", "shift_jis"),
+        ("这是一个中文注释", "gbk"),
+        ("Размер узла и сети", "cp1251"),
+    ],
+)
+def test_a_short_file_that_is_mostly_a_foreign_comment_is_read(tmp_path, comment, encoding):
+    (path := tmp_path / "s.yaml").write_bytes(f"base: dgx-a100\n# {comment}\n".encode(encoding))
+    assert load_system(path).dimensions == load_system("dgx-a100").dimensions
