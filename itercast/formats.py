@@ -29,10 +29,10 @@ _POLICY = ("fusion", "scheduler", "streams", "chunks", "plan")
 class ReadOptions(Options):
     groups: Path | None = option(File("A Chakra set's groups, as JSON.", "FILE"))
     element_bytes: int | None = option(
-        Count("For Chakra sets whose sizes count elements.", "N", most=1024)
+        Count("For Chakra sets whose sizes count elements.", most=1024)
     )
     step: int | None = option(
-        Count("A profiler's step. Default: a typical one.", "N", least=0, most=2**62)
+        Count("A profiler's step. Default: a typical one.", least=0, most=2**62)
     )
 
 

@@ -54,23 +54,11 @@ def write_layers(trace: Trace, path: Path, conversion: Conversion) -> list[str]:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(_HEADER)
     for each in layer_table(replace(graph, nodes=nodes, schedule=once), _EVERY_PART, timer):
-        times_ms = (
-            f"{(s or 0) * 1e3:.12g}" for s in (each.forward_s, each.backward_s, each.optimizer_s)
-        )
-        forward_ms, backward_ms, update_ms = times_ms
+        times_s = (each.forward_s, each.backward_s, each.optimizer_s)
+        *passes_ms, update_ms = (f"{(s or 0) * 1e3:.12g}" for s in times_s)
         name, flops = as_cell(printable(each.name)), (each.forward_flops, each.backward_flops)
-        activation_bytes = output_bytes.get(each.name, "")
-        writer.writerow(
-            (
-                name,
-                forward_ms,
-                backward_ms,
-                each.gradient_bytes,
-                update_ms,
-                activation_bytes,
-                *flops,
-            )
-        )
+        kept_bytes = output_bytes.get(each.name, "")
+        writer.writerow((name, *passes_ms, each.gradient_bytes, update_ms, kept_bytes, *flops))
     with write_atomically(path) as file:
         # The mark makes Excel read it as UTF-8.
         file.write(text.getvalue().encode("utf-8" if text.getvalue().isascii() else "utf-8-sig"))

@@ -4,11 +4,7 @@ import os
 import shlex
 from pathlib import Path
 
-from itercast_schemas.options import (
-    Keywords,
-    OptionTable,
-    words_of,
-)
+from itercast_schemas.options import Keywords, OptionTable, words_of
 from itercast_simulator.policies.policy import PolicyOptions
 from itercast_simulator.simulate import ReplayOptions
 from itercast_simulator.system_files.loader import SystemOptions

@@ -87,8 +87,8 @@ class Calibration:
 
 class CalibrateOptions(Options):
     kind: str | None = option(Option("For logs that name no test.", "KIND"))
-    ranks: int | None = option(Count("For logs that list no devices.", "N", most=MAX_RANKS))
-    ranks_per_node: int | None = option(Count("Default: the ranks of a host.", "N", most=MAX_RANKS))
+    ranks: int | None = option(Count("For logs that list no devices.", most=MAX_RANKS))
+    ranks_per_node: int | None = option(Count("Default: the ranks of a host.", most=MAX_RANKS))
 
 
 OPTIONS = SystemOptions.only("overrides") | CalibrateOptions.table

@@ -28,7 +28,7 @@ class Summary(TraceTotals):
 
 class InspectOptions(Options):
     layers: bool = option(Flag("Show the table of layers."))
-    depth: int | None = option(Count("Parts of a path that make a row.", "N", most=1000))
+    depth: int | None = option(Count("Parts of a path that make a row.", most=1000))
 
 
 OPTIONS = (

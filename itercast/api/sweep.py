@@ -1,27 +1,31 @@
 """Simulates every point of a grid of settings."""
 
-import shlex
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from functools import partial
 from itertools import chain, product
-from pathlib import Path
 from typing import Any
 
 from itercast.outputs import Outputs
 from itercast.requirements import require
 from itercast.run_options import RUN_OPTIONS, command_line
-from itercast.sources import MODEL_OPTIONS, SOURCE_OPTIONS, Model, TraceSource, input_files
+from itercast.sources import (
+    MODEL_OPTIONS,
+    SOURCE_OPTIONS,
+    Model,
+    TraceSource,
+    input_files,
+    trace_of,
+)
 from itercast.sweeps.checks import check_accelerators, check_values
 from itercast.sweeps.grid import Grid
 from itercast.sweeps.identity import code_of
-from itercast.sweeps.keys import Point, keyword_of, setting_of
+from itercast.sweeps.keys import Point, keyword_of, keywords_at, setting_of
 from itercast.sweeps.points import FIGURES, SETTINGS_HASH, Job, Row, failed
 from itercast.sweeps.row_format import RowFormat
 from itercast.sweeps.store import Store
-from itercast.sweeps.summary import Sweep, headline, merit, summarize
-from itercast.sweeps.traces import Traces
+from itercast.sweeps.summary import Sweep, merit, summarize
 from itercast.sweeps.workers import RunPoints, local_workers
 from itercast_schemas.errors import ConfigError, ItercastError
 from itercast_schemas.options import (
@@ -37,6 +41,7 @@ from itercast_schemas.options import (
 )
 from itercast_schemas.plan import load_plan
 from itercast_schemas.signals import clean_exit_on_signals
+from itercast_schemas.trace import Trace
 from itercast_simulator.fusion import FUSION_POLICIES
 from itercast_simulator.policies.policy import PolicyOptions
 from itercast_simulator.policies.user_policies import BUILT_IN
@@ -47,9 +52,7 @@ from itercast_simulator.system_files.loader import SystemSource, load_system
 
 class SweepOptions(Options):
     resume: bool = option(Flag("Keep OUT's rows that still hold."))
-    workers: int | None = option(
-        Count("Local processes. Default: one for each core.", "N", most=4096)
-    )
+    workers: int | None = option(Count("Local processes. Default: one for each core.", most=4096))
     cluster: str | None = option(Option("A Dask scheduler to use.", "ADDRESS"))
 
 
@@ -88,7 +91,7 @@ def sweep(
     outputs.check([system, *input_files(trace, keywords), *chain(*grid.values.values())])
     store = Store(outputs.output, RowFormat(outputs.output, _columns(grid, systems), grid), grid)
     tell = progress or (lambda *_: None)
-    traces = Traces(trace, among(SOURCE_OPTIONS, keywords), example_inputs)
+    traces = _Traces(trace, among(SOURCE_OPTIONS, keywords), example_inputs)
     with clean_exit_on_signals(), store.owned():
         first = _first_job(traces, grid, keywords, systems)
         notes = check_accelerators(grid, first)
@@ -110,11 +113,38 @@ def sweep(
         store.finish(merit if grid.has_layouts else None)
         summary = summarize(grid, store, notes)
         if outputs.report:
-            command = command_line(
-                "sweep", trace, system, OPTIONS, {"output": "rows.csv"} | keywords
-            )
-            _write_report(outputs.report, summary, grid, store, first, command)
+            from itercast.report.html.sweep import write_sweep
+
+            given = {"output": "rows.csv"} | keywords
+            command = command_line("sweep", trace, system, OPTIONS, given)
+            write_sweep(outputs.report, summary, store.rows(), grid, first, command)
     return summary
+
+
+class _Traces:
+    """One trace, or a model that is exported for each layout. It keeps the last one only."""
+
+    def __init__(
+        self, source: TraceSource | Model, keywords: Keywords, example_inputs: Any
+    ) -> None:
+        self._source, self._keywords, self._example_inputs = source, keywords, example_inputs
+        self._last: tuple[Point, Trace] | None = None
+
+    def of(self, layout: Point) -> Trace:
+        if self._last is None or self._last[0] != layout:
+            keywords = keywords_at(layout, self._keywords)
+            self._last = layout, trace_of(self._source, keywords, self._example_inputs)
+        return self._last[1]
+
+    def first(self, grid: Grid) -> Trace:
+        """If no layout can be exported, there is nothing to sweep."""
+        causes = []
+        for layout in grid.layouts():
+            try:
+                return self.of(layout)
+            except ItercastError as cause:
+                causes.append(cause)
+        raise causes[0]
 
 
 def _given(name: str, grid: Grid, fixed: Any) -> list[Any]:
@@ -138,7 +168,7 @@ def _systems(
 
 
 def _first_job(
-    traces: Traces, grid: Grid, keywords: Keywords, systems: dict[tuple[Any, Any], System]
+    traces: _Traces, grid: Grid, keywords: Keywords, systems: dict[tuple[Any, Any], System]
 ) -> Job:
     fusions = {name: each for name, each in FUSION_POLICIES.items() if name not in BUILT_IN}
     schedulers = {name: each for name, each in SCHEDULERS.items() if name not in BUILT_IN}
@@ -147,26 +177,6 @@ def _first_job(
     fixed["plan"] = None if plan is None else load_plan(plan)
     plans = {path: load_plan(path) for path in _given("plan", grid, None) if path}
     return Job(traces.first(grid), fixed, systems, plans, fusions, schedulers, code)
-
-
-def _write_report(
-    path: Path, summary: Sweep, grid: Grid, store: Store, job: Job, command: str
-) -> None:
-    from itercast.report.html.sweep import write_sweep
-
-    made, systems = job.trace.provenance, job.systems.values()
-    write_sweep(
-        path,
-        f"{made.model or 'A trace'} on {', '.join(each.name for each in systems)}",
-        headline(summary),
-        grid.values,
-        store.rows(),
-        grid.has_layouts,
-        summary.warnings,
-        f"{command} {shlex.join(grid.words())}",
-        {"trace": made.model, "exported with": made.options},
-        systems,
-    )
 
 
 def _columns(grid: Grid, systems: Mapping[Any, System]) -> list[str]:

@@ -4,12 +4,12 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from itercast_schemas.errors import ConfigError
-from itercast_schemas.files import reason_of
+from itercast_schemas.files import writing
 
 PREFIX = "trace"
 GROUPS = "comm_groups.json"
@@ -20,21 +20,23 @@ README = "README.txt"
 # As `sha256sum` writes them. They tell an earlier export from a user's work.
 _CHECKSUMS = ".itercast.sha256"
 _FIXED_NAMES = (GROUPS, NETWORK, SYSTEM, REMOTE_MEMORY, README, _CHECKSUMS)
-_RANK_FILE = re.compile(rf"{PREFIX}\.\d+\.et")
+_OUR_NAMES = re.compile("|".join([*map(re.escape, _FIXED_NAMES), rf"{PREFIX}\.\d+\.et"]))
 
 
 def check_folder(folder: Path, *inputs: object) -> list[Path]:
     """Fail now, and not after long work. Returns the files of an earlier export."""
-    with _explained(folder):
+    with writing(folder):
         if not folder.is_dir():
             if folder.exists() or folder.is_symlink():
                 raise ConfigError(f"{folder}: is not a folder. Name a folder to write.")
             if not folder.parent.is_dir():
                 raise ConfigError(f"{folder}: the folder {folder.parent} does not exist.")
             return []
-        taken = sorted(path for path in folder.iterdir() if _is_our_name(path.name))
+        taken = sorted(path for path in folder.iterdir() if _OUR_NAMES.fullmatch(path.name))
         paths = {Path(each).resolve() for each in inputs if isinstance(each, str | os.PathLike)}
-        checksums = _listed_checksums(folder / _CHECKSUMS)
+        listing = folder / _CHECKSUMS
+        lines = listing.read_text("ascii", "replace").splitlines() if listing.is_file() else []
+        checksums = set(lines)
         for path in taken:
             if path.resolve() in paths:
                 raise ConfigError(f"{path}: would overwrite an input. Choose another folder.")
@@ -47,7 +49,7 @@ def check_folder(folder: Path, *inputs: object) -> list[Path]:
 
 
 def write_folder(folder: Path, files: Iterable[tuple[str, bytes]]) -> None:
-    with _explained(folder):
+    with writing(folder):
         exists = folder.is_dir()
         # Beside its destination, since only there a move is certain to be a renaming.
         staging = (folder if exists else folder.parent) / f".{os.urandom(8).hex()}.partial"
@@ -82,22 +84,6 @@ def _swap(staging: Path, folder: Path) -> None:
         raise
 
 
-def _is_our_name(name: str) -> bool:
-    return name in _FIXED_NAMES or bool(_RANK_FILE.fullmatch(name))
-
-
-def _listed_checksums(path: Path) -> set[str]:
-    return set(path.read_text("ascii", "replace").splitlines()) if path.is_file() else set()
-
-
 def _line(path: Path) -> str:
     with path.open("rb") as file:
         return f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {path.name}"
-
-
-@contextmanager
-def _explained(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as cause:
-        raise ConfigError(f"{folder}: cannot be written: {reason_of(cause)}.") from cause

@@ -6,18 +6,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from itercast.api.sweep import OPTIONS, sweep
-from itercast.cli.options import (
-    SYSTEM,
-    Json,
-    TraceOrModel,
-    option,
-    with_options,
-)
-from itercast.cli.output import (
-    counting,
-    show,
-    show_written,
-)
+from itercast.cli.options import SYSTEM, Json, TraceOrModel, option, with_options
+from itercast.cli.output import counting, show, show_written
 from itercast_schemas.errors import ConfigError
 from itercast_schemas.options import Pairs
 

@@ -65,11 +65,22 @@ def apply(
     """
     group = _group_or_world(process_group)
     with _on_device_of(model):
-        replica, layout = _prepare_together(model, plan, grad_dtype, group)
+        try:
+            replica, layout = _prepare(model, plan, grad_dtype, group)
+        except ItercastError as problem:
+            agreement.raise_together(str(problem), group)
+            raise
+        agreement.raise_together(None, group)
         agreement.check_same("model", replica.describe(), group)
         options = [f"sync_buffers={bool(sync_buffers)}"]
         agreement.check_same("plan", options + layout.describe(), group)
-        _warn_of_unplanned(layout)
+        if names := [name for bucket in layout.unplanned for name in bucket.parameters]:
+            warnings.warn(
+                f"The plan lacks the trainable {some_of(names)}. That is right if they got no "
+                "gradient in the export. If they get one, it is averaged after backward, without "
+                "overlap.",
+                stacklevel=2,
+            )
         internals.broadcast_from_first(list(replica.tensors().values()), group)
         numbers = (bucket.stream for bucket in layout.planned)
         streams = Streams(numbers, group, replica.device, agreement.fresh_name(group))
@@ -101,18 +112,6 @@ def _on_device_of(model: object) -> torch.cuda.device:
     return torch.cuda.device(next((each.device.index for each in parameters if each.is_cuda), -1))
 
 
-def _prepare_together(
-    model: nn.Module, plan: object, grad_dtype: torch.dtype | str | None, group: dist.ProcessGroup
-) -> tuple[Replica, BucketLayout]:
-    try:
-        prepared = _prepare(model, plan, grad_dtype, group)
-    except ItercastError as problem:
-        agreement.raise_together(str(problem), group)
-        raise
-    agreement.raise_together(None, group)
-    return prepared
-
-
 def _prepare(
     model: nn.Module, plan: object, grad_dtype: torch.dtype | str | None, group: dist.ProcessGroup
 ) -> tuple[Replica, BucketLayout]:
@@ -130,12 +129,3 @@ def _prepare(
             "Set sparse=False, or use gloo."
         )
     return replica, lay_out_buckets(load_plan(plan), replica, grad_dtype)
-
-
-def _warn_of_unplanned(layout: BucketLayout) -> None:
-    if names := [name for bucket in layout.unplanned for name in bucket.parameters]:
-        warnings.warn(
-            f"The plan lacks the trainable {some_of(names)}. That is right if they got no gradient "
-            "in the export. If they get one, it is averaged after backward, without overlap.",
-            stacklevel=3,
-        )

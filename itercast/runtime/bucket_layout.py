@@ -8,7 +8,7 @@ from torch import nn
 
 from itercast.runtime.buckets import Bucket, SparseBucket, gradient_dtype
 from itercast.runtime.replica import Replica
-from itercast_schemas.errors import ConfigError, unknown_name
+from itercast_schemas.errors import ConfigError, inside, unknown_name
 from itercast_schemas.layout import DATA_PARALLEL
 from itercast_schemas.name_lists import some_of
 from itercast_schemas.nodes import CollectiveKind
@@ -44,10 +44,8 @@ def lay_out_buckets(
     for number, entry in enumerate(plan.buckets):
         # Which stream is free would differ between ranks, so an open choice goes in turn.
         stream = (stream + 1) % plan.streams if entry.stream is None else entry.stream
-        try:
+        with inside(f"bucket {number} does not fit the model"):
             planned.append(maker.planned(entry, stream))
-        except ConfigError as cause:
-            raise ConfigError(f"bucket {number} does not fit the model: {cause}") from None
     return BucketLayout(planned, maker.unplanned(stream), plan.launch is Launch.READY)
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,11 +14,6 @@ from itercast.runtime.bucket_layout import BucketLayout
 from itercast.runtime.buckets import Bucket
 from itercast.runtime.replica import Replica
 from itercast.runtime.streams import Streams
-
-
-class _Transfer(NamedTuple):
-    tensor: Tensor
-    work: dist.Work
 
 
 class Reducer:
@@ -56,7 +51,7 @@ class Reducer:
         self.sending = sending
         self._additions: Counter[str] = Counter()
         self._awaited = Counter(self._bucket_of[name] for name in self._expected)
-        self._transfers: dict[Bucket, _Transfer] = {}
+        self._transfers: dict[Bucket, tuple[Tensor, dist.Work]] = {}
         self._outdated: set[Bucket] = set()
         self._producing_streams: set[Any] = set()
 
@@ -81,7 +76,8 @@ class Reducer:
         self._launch_planned(all_of_them=True)
         used, outdated = self._agree()
         for bucket in outdated:
-            self._transfers.pop(bucket).work.wait()
+            _, work = self._transfers.pop(bucket)
+            work.wait()
             self._launch(bucket)
         for bucket in self._layout.unplanned:
             if not used.isdisjoint(bucket.parameters):
@@ -106,7 +102,7 @@ class Reducer:
         for other in self._producing_streams - {current}:
             current.wait_stream(other)
         tensor = bucket.pack(self._group.size())
-        self._transfers[bucket] = _Transfer(tensor, self._streams.all_reduce(bucket.stream, tensor))
+        self._transfers[bucket] = tensor, self._streams.all_reduce(bucket.stream, tensor)
 
     def _agree(self) -> tuple[set[str], list[Bucket]]:
         """Which parameters any rank has used, and which buckets any rank has sent too early.

@@ -10,7 +10,7 @@ import cloudpickle
 from distributed import Client, WorkerPlugin
 
 from itercast.sweeps.keys import Point
-from itercast.sweeps.points import Job, Row, drop_job, keep_job, run_kept
+from itercast.sweeps.points import JOBS, Job, Row, run_kept
 from itercast.sweeps.workers import RunPoints, as_finished
 from itercast.version import __version__
 from itercast_schemas.errors import ConfigError
@@ -31,10 +31,10 @@ class _JobPlugin(WorkerPlugin):
     def setup(self, worker: object) -> None:
         if self._version != __version__:
             raise ConfigError(f"it has itercast {__version__}, and we have {self._version}")
-        keep_job(self.name, self._pickled)
+        JOBS[self.name] = cloudpickle.loads(self._pickled)
 
     def teardown(self, worker: object) -> None:
-        drop_job(self.name)
+        JOBS.pop(self.name, None)
 
 
 class _Window:

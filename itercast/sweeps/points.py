@@ -91,25 +91,17 @@ def failed(point: Point, cause: BaseException) -> Row:
     return {**point, "error": " ".join(message.split())}
 
 
-_JOBS: dict[str, Job] = {}
+JOBS: dict[str, Job] = {}
+"""A worker unpickles only what the sweep's own client has pickled."""
 _REGISTRIES_IN_USE = threading.Lock()
-
-
-def keep_job(name: str, pickled: bytes) -> None:
-    """Only ever given what the sweep's own client has pickled."""
-    _JOBS[name] = pickle.loads(pickled)
-
-
-def drop_job(name: str) -> None:
-    _JOBS.pop(name, None)
 
 
 def run_kept(name: str, point: Point, pickled: bytes | None = None) -> Row:
     """With `pickled`, the worker serves this sweep alone, and keeps one job at a time."""
-    if pickled is not None and name not in _JOBS:
-        _JOBS.clear()
-        keep_job(name, pickled)
-    job = _JOBS[name]
+    if pickled is not None and name not in JOBS:
+        JOBS.clear()
+        JOBS[name] = pickle.loads(pickled)
+    job = JOBS[name]
     with (
         _REGISTRIES_IN_USE,
         _offered(job.fusions, FUSION_POLICIES),

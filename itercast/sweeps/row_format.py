@@ -43,12 +43,9 @@ class RowFormat:
             raise ValueError("other keys")
         return columns
 
-    def decode(self, line: bytes) -> Row:
-        return self._row(line, self._columns)
-
     def decode_earlier(self, line: bytes, columns: list[str]) -> Row:
         """With the keys as this sweep spells them. ValueError if it is no row with `columns`."""
-        row = self._row(line, columns)
+        row = self.decode(line, columns)
         return row | {self._spelling[keyword_of(key)]: row[key] for key in _keys_in(columns)}
 
     def is_torn_start(self, line: bytes) -> bool:
@@ -60,7 +57,8 @@ class RowFormat:
         start = self.encode({}).partition(b":")[0]
         return start.startswith(line[: len(start)]) and not line.endswith(b"}")
 
-    def _row(self, line: bytes, columns: list[str]) -> Row:
+    def decode(self, line: bytes, columns: list[str] | None = None) -> Row:
+        columns = self._columns if columns is None else columns
         if not self._is_json:
             cells = zip(columns, _cells(line), strict=True)
             return {column: self._value(column, cell) for column, cell in cells}

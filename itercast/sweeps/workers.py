@@ -21,6 +21,7 @@ from itercast_schemas.signals import signals_blocked
 
 RunPoints: TypeAlias = Callable[[Job, Iterable[Point]], Iterator[Row]]
 _POLL_S = 1.0
+_KILLED = "every worker that took this point died, perhaps for lack of memory."
 
 
 @contextmanager
@@ -69,14 +70,9 @@ def as_finished(
             point, cause = running.pop(future), future.exception()
             if isinstance(cause, BrokenExecutor):
                 raise cause
-            yield failed(point, _as_told(cause)) if cause else future.result()
-
-
-def _as_told(cause: BaseException) -> BaseException:
-    """By name, since Dask need not be installed."""
-    if type(cause).__name__ == "KilledWorker":
-        return ConfigError("every worker that took this point died, perhaps for lack of memory.")
-    return cause
+            if type(cause).__name__ == "KilledWorker":  # By name, since Dask need not be installed.
+                cause = ConfigError(_KILLED)
+            yield failed(point, cause) if cause else future.result()
 
 
 def _serve(parent: int) -> None:

@@ -24,12 +24,12 @@ class ExportError(ItercastError):
 
 
 @contextmanager
-def inside(where: object) -> Iterator[None]:
-    """Put `where` before the message of any ConfigError."""
+def inside(where: object, error: type[ItercastError] = ConfigError) -> Iterator[None]:
+    """Put `where` before the message of any `error`."""
     try:
         yield
-    except ConfigError as cause:
-        raise ConfigError(f"{where}: {cause}") from cause
+    except error as cause:
+        raise error(f"{where}: {cause}") from cause
 
 
 def unknown_name(what: str, name: object, choices: Iterable[str]) -> str:

@@ -18,6 +18,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from itercast_schemas.errors import ConfigError, unknown_name, whole_number
+from itercast_schemas.limits import MAX_COUNT
 
 FilePath: TypeAlias = str | os.PathLike[str]
 Keywords: TypeAlias = Mapping[str, Any]
@@ -83,8 +84,9 @@ class Flag(Option, frozen=True):
         return bool(value)
 
 
-class Count(Option, frozen=True, kw_only=True):
-    most: int
+class Count(Option, frozen=True):
+    metavar: str | None = "N"
+    most: int = MAX_COUNT
     least: int = 1
     on_command_line: ClassVar[Any] = int
 

@@ -75,23 +75,16 @@ def _parse(
         first, second = (f"'{match[1]} {reading}'" for reading in readings)
         raise ConfigError(f"{value!r} has no unit. Write it with one, such as {first} or {second}.")
     if unit not in units:
-        raise ConfigError(_wrong_unit(value, match[1], unit, units, advice))
+        alike = {factor: name for name, factor in units.items() if name.lower() == unit.lower()}
+        if len(alike) > 1:
+            raise ConfigError(
+                f"{value!r} is ambiguous: write '{match[1]} {alike[max(alike)]}' for bytes, "
+                f"or '{match[1]} {alike[min(alike)]}' for bits."
+            )
+        raise ConfigError(f"{value!r} has the unknown unit {unit!r}. Use {advice}.")
     if not math.isfinite(float(number * units[unit])):
         raise ConfigError(f"{value!r} is too large.")
     return number * units[unit]
-
-
-def _wrong_unit(
-    value: object, number: str, unit: str, units: Mapping[str, Decimal], advice: str
-) -> str:
-    alike = {factor: name for name, factor in units.items() if name.lower() == unit.lower()}
-    if len(alike) > 1:
-        in_bytes, in_bits = alike[max(alike)], alike[min(alike)]
-        return (
-            f"{value!r} is ambiguous: write '{number} {in_bytes}' for bytes, "
-            f"or '{number} {in_bits}' for bits."
-        )
-    return f"{value!r} has the unknown unit {unit!r}. Use {advice}."
 
 
 def format_seconds(seconds: float) -> str:

@@ -40,14 +40,7 @@ def attention(
 ) -> Cost:
     """Fused attention over the full square: scores, then values."""
     gemm = (batch_heads, queries, keys, key_size + value_size)
-    return Cost(
-        kind=OperatorKind.ATTENTION,
-        dtype=dtype,
-        flops=2 * math.prod(gemm),
-        moved_bytes=moved_bytes,
-        gemm=gemm,
-        causal=causal,
-    )
+    return replace(_products(OperatorKind.ATTENTION, gemm, dtype, moved_bytes), causal=causal)
 
 
 def attention_backward(

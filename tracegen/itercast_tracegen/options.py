@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from numbers import Integral, Real
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -59,6 +60,11 @@ def _config_value(text: str) -> Any:
         return text
 
 
+def is_within(name: str, pattern: str) -> bool:
+    """A pattern matches a parameter's dotted name, or that of a module above it."""
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
 class _Styles(Pairs, frozen=True):
     """Pairs, or the function that returns them."""
 
@@ -77,8 +83,8 @@ class _Styles(Pairs, frozen=True):
 class ExportOptions(Options):
     """None, False and empty mean that the user did not ask."""
 
-    batch: int | None = option(Count("Samples for each rank.", "N", most=_LARGEST_SIZE))
-    seq_len: int | None = option(Count("Tokens in a sample.", "N", most=_LARGEST_SIZE))
+    batch: int | None = option(Count("Samples for each rank.", most=_LARGEST_SIZE))
+    seq_len: int | None = option(Count("Tokens in a sample.", most=_LARGEST_SIZE))
     inputs: Mapping[str, InputSpec] = option(
         Pairs(
             "An input's shape.",

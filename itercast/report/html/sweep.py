@@ -1,15 +1,17 @@
 """The report of a sweep."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import shlex
+from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from itercast.report.html.markup import element, note, section, table
 from itercast.report.html.page import inputs_section, plot, write_page
 from itercast.report.plain import printable
 from itercast.report.sweeps import point_rows
-from itercast_simulator.system.model import System
+from itercast.sweeps.grid import Grid
+from itercast.sweeps.points import Job, Row
+from itercast.sweeps.summary import Sweep, headline
 
 _MOST_POINTS = 50_000
 # Label, factor, and whether more is better.
@@ -24,17 +26,9 @@ _FIGURES = {
 
 
 def write_sweep(
-    path: Path,
-    title: str,
-    answer: str,
-    varied: Mapping[str, Sequence[object]],
-    all_rows: Iterable[Mapping[str, Any]],
-    by_throughput: bool,
-    warnings: Sequence[str],
-    command: str,
-    settings: Mapping[str, object],
-    systems: Iterable[System],
+    path: Path, sweep: Sweep, all_rows: Iterable[Row], grid: Grid, job: Job, command: str
 ) -> None:
+    varied, made, systems = grid.values, job.trace.provenance, job.systems.values()
     rows = list(islice(all_rows, _MOST_POINTS + 1))
     cut = [f"The report has only the first {_MOST_POINTS:,} points."] * (len(rows) > _MOST_POINTS)
     del rows[_MOST_POINTS:]
@@ -47,7 +41,7 @@ def write_sweep(
     data = {
         "keys": [{"name": printable(k), "values": list(map(printable, places[k]))} for k in varied],
         "figures": [{"name": _FIGURES[key][0], "higher": _FIGURES[key][2]} for key in known],
-        "first": int(by_throughput and "samples_per_s" in known),
+        "first": int(grid.has_layouts and "samples_per_s" in known),
         "points": [
             (
                 [places[key][str(row[key])] for key in varied],
@@ -60,6 +54,7 @@ def write_sweep(
     if len(drawn) < len(done):
         remark += " Points that do not fit in memory are left out."
     failed = [(*(str(row[key]) for key in varied), row["error"]) for row in rows if row["error"]]
+    settings = {"trace": made.model, "exported with": made.options}
     sections = [
         section(
             "Scaling", element("div", id="choices"), plot("curves"), plot("heat"), note(remark)
@@ -67,6 +62,7 @@ def write_sweep(
         section("Points", table(point_rows(list(varied), done), labels=len(varied))),
         *[section("Failed points", table([(*varied, "Error"), *failed], len(varied) + 1))]
         * bool(failed),
-        inputs_section(command, settings, systems),
+        inputs_section(f"{command} {shlex.join(grid.words())}", settings, systems),
     ]
-    write_page(path, title, answer, [*warnings, *cut], sections, "sweep.js", data)
+    title = f"{made.model or 'A trace'} on {', '.join(each.name for each in systems)}"
+    write_page(path, title, headline(sweep), [*sweep.warnings, *cut], sections, "sweep.js", data)

@@ -1,7 +1,6 @@
 """Reads the text that nccl-tests prints, as launchers and debug output leave it."""
 
 import re
-from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -53,10 +52,6 @@ class LoggedRun:
     """The name of the program, where the log gives it."""
     host_of_rank: dict[int, str] = field(default_factory=dict)
     rows: list[Row] = field(default_factory=list)
-
-    @property
-    def ranks_per_host(self) -> list[int]:
-        return list(Counter(self.host_of_rank.values()).values())
 
 
 def read_log(path: Path) -> tuple[list[LoggedRun], list[str]]:

@@ -1,6 +1,7 @@
 """Works out which collective a logged run timed, and on which ranks of a system."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from itercast_schemas.errors import ConfigError, unknown_name
@@ -126,7 +127,7 @@ def _ranks_from_bandwidths(kind: str, row: Row) -> int:
 
 
 def _ranks_per_host(run: LoggedRun) -> int | None:
-    if len(counts := set(run.ranks_per_host)) > 1:
+    if len(counts := set(Counter(run.host_of_rank.values()).values())) > 1:
         raise ConfigError(f"its nodes have different numbers of ranks: {sorted(counts)}.")
     return min(counts, default=None)
 

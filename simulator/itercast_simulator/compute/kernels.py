@@ -1,11 +1,11 @@
 """The time of an operator's kernel. With no fitted figures, it is the plain roofline."""
 
 import math
+from itertools import product
 
 from itercast_schemas.nodes import MATRIX_KINDS, Cost, OperatorKind
 from itercast_schemas.roofline import roofline_s
 from itercast_simulator.compute.peaks import peak_flops_per_s, vector_peak
-from itercast_simulator.compute.products import padded_flops
 from itercast_simulator.system.model import Accelerator
 
 # Arithmetic and memory traffic overlap imperfectly: where they are equal, both take 26% longer.
@@ -14,6 +14,12 @@ _OVERLAP_NORM = 3
 _UNTILED_EFFICIENCY = 0.5
 # Fused attention skips the blocks of scores that a causal mask hides completely.
 _ATTENTION_BLOCK = 128
+# Libraries pick the fastest of a few tile shapes, and may split the inner dimension among tiles.
+_TILES = ((128, 256), (256, 128), (128, 128), (64, 128), (128, 64))
+_SPLITS = (1, 2, 4, 8, 16)
+_BEST_EDGE_PER_AREA = 1 / 128 + 1 / 256
+# A last wave that leaves multiprocessors idle runs faster, and wins back about half of the loss.
+_IDLE_SHARE_LOST = 0.5
 
 
 def kernel_time_s(cost: Cost, accelerator: Accelerator) -> float:
@@ -60,7 +66,7 @@ def _tiled_flops(cost: Cost, accelerator: Accelerator) -> float:
     batch, m, n, k = cost.gemm
     side_by_side = 1 if cost.kind is OperatorKind.RECURRENT else batch
     rounds = cost.flops / (2 * side_by_side * m * n * k)
-    return rounds * padded_flops(side_by_side, m, n, k, accelerator)
+    return rounds * _padded_flops(side_by_side, m, n, k, accelerator)
 
 
 def _attention_flops(cost: Cost) -> float:
@@ -73,3 +79,18 @@ def _attention_flops(cost: Cost) -> float:
     if cost.causal and queries == keys:
         flops *= min(1.0, (1 + _ATTENTION_BLOCK / keys) / 2)
     return flops
+
+
+def _padded_flops(batch: int, m: int, n: int, k: int, accelerator: Accelerator) -> float:
+    """The FLOPs that the GPU could have done, at its best rate, in the time of these products."""
+    processors = accelerator.multiprocessors
+    assert processors is not None
+    least = math.inf
+    for (rows, columns), splits in product(_TILES, _SPLITS):
+        tiles = batch * -(-m // rows) * -(-n // columns) * splits
+        slots = tiles + _IDLE_SHARE_LOST * (-tiles % processors)
+        # A small tile loads more operands for each product.
+        loading = 1 + accelerator.tile_loading * (1 / rows + 1 / columns - _BEST_EDGE_PER_AREA)
+        depth = k / splits + accelerator.tile_setup
+        least = min(least, 2 * slots * rows * columns * depth * loading)
+    return least

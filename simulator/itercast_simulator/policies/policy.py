@@ -61,17 +61,11 @@ class PolicyOptions(Options):
         Option("Default: the system's, else baseline.", "P", check=_scheduler)
     )
     streams: int | None = option(
-        Count(
-            "Collectives of a group in flight at once. Default: 1; asc-wfbp 2.",
-            "N",
-            most=MAX_STREAMS,
-        )
+        Count("Collectives of a group in flight at once. Default: 1; asc-wfbp 2.", most=MAX_STREAMS)
     )
     chunks: int | None = option(
         Count(
-            "Chunks of a collective. Default: 1 on one dimension, else up to 64.",
-            "N",
-            most=MAX_CHUNKS,
+            "Chunks of a collective. Default: 1 on one dimension, else up to 64.", most=MAX_CHUNKS
         )
     )
     runnable: bool = option(Flag("Only plans that itercast.runtime can run."))
@@ -140,14 +134,12 @@ def _one_name(given: object) -> str:
 def _fusion_and_cap(fusion: str) -> tuple[FusionPolicy, int | None]:
     name, has_cap, cap = _one_name(fusion).partition(":")
     policy = find("fusion policy", name, FUSION_POLICIES)
-    return policy, _parse_cap(fusion, policy, cap) if has_cap else None
-
-
-def _parse_cap(fusion: str, policy: FusionPolicy, text: str) -> int:
+    if not has_cap:
+        return policy, None
     with inside(f"--fusion {fusion}"):
         if not policy.takes_cap:
             sized = ", ".join(name for name, other in FUSION_POLICIES.items() if other.takes_cap)
             raise ConfigError(f"this policy takes no size. These do: {sized}.")
-        if not (cap_bytes := parse_bytes(text)):
+        if not (cap_bytes := parse_bytes(cap)):
             raise ConfigError("the size must be above 0.")
-        return cap_bytes
+    return policy, cap_bytes

@@ -16,8 +16,8 @@ from itercast_simulator.system_files.astra_values import (
     is_off,
     listed,
     number,
-    shown,
 )
+from itercast_simulator.system_files.keys import shown
 
 _Value = TypeVar("_Value")
 _size = partial(count, most=MAX_RANKS)
@@ -56,6 +56,9 @@ class _Columns:
                 )
             return [parse(value) for value in values]
 
+    def remarks(self) -> list[str]:
+        return [f"not modelled: {listed(self.unread)}."] if self.unread else []
+
 
 def read_network(document: Mapping[str, object]) -> tuple[list[Dimension], list[str]]:
     """The dimensions, named dim0 and so on, and remarks on what they leave out."""
@@ -83,7 +86,7 @@ def _version_2(document: Mapping[str, object]) -> tuple[list[Dimension], list[st
         dimensions.append(
             _dimension(place, topology, size, links * bandwidth, HOPS[topology] * hop_ns)
         )
-    return dimensions, _unread(columns)
+    return dimensions, columns.remarks()
 
 
 def _version_1(document: Mapping[str, object]) -> tuple[list[Dimension], list[str]]:
@@ -127,7 +130,7 @@ def _version_1(document: Mapping[str, object]) -> tuple[list[Dimension], list[st
     if isinstance(scales, list) and all(map(is_off, scales)):
         for key in ("hbm-latency", "hbm-bandwidth", "hbm-scale"):
             columns.unread.pop(key, None)
-    return dimensions, remarks + _unread(columns)
+    return dimensions, remarks + columns.remarks()
 
 
 def _dimension(place: int, topology: str, size: int, bandwidth: float, step_ns: float) -> Dimension:
@@ -145,7 +148,3 @@ def _topology(value: object) -> str:
         if str(value).strip().lower() == name.lower():
             return ours
     raise ConfigError(unknown_name("topology", str(value)[:60], TOPOLOGIES))
-
-
-def _unread(columns: _Columns) -> list[str]:
-    return [f"not modelled: {listed(columns.unread)}."] if columns.unread else []

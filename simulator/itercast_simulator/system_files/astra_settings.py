@@ -18,9 +18,8 @@ from itercast_simulator.system_files.astra_values import (
     is_off,
     listed,
     number,
-    shown,
 )
-from itercast_simulator.system_files.keys import as_mapping
+from itercast_simulator.system_files.keys import as_mapping, shown
 from itercast_simulator.system_files.parser import changed_system, parse_accelerator
 
 IMPLEMENTATIONS = tuple(

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 
 from itercast_schemas.errors import ConfigError
+from itercast_simulator.system_files.keys import shown
 
 # Its network files say GB/s, and its source multiplies by 2^30.
 BYTES_PER_S_PER_UNIT = 2**30
@@ -38,10 +39,6 @@ def count(value: object, most: int) -> int:
 def is_off(value: object) -> bool:
     text = str(value).strip()
     return text.lower() == "false" or bool(_NUMBER.fullmatch(text) and not float(text))
-
-
-def shown(value: object) -> str:
-    return "nothing" if value is None else repr(value)[:60]
 
 
 def listed(settings: Mapping[str, object]) -> str:

@@ -28,13 +28,13 @@ class Key(NamedTuple):
 
 def as_mapping(value: object) -> dict[str, object]:
     if not isinstance(value, Mapping):
-        raise ConfigError(f"expected `key: value` pairs, found {_shown(value)}.")
+        raise ConfigError(f"expected `key: value` pairs, found {shown(value)}.")
     return {str(key): item for key, item in value.items()}
 
 
 def as_text(value: object) -> str:
     if not isinstance(value, str | int) or value == "":
-        raise ConfigError(f"expected text, found {_shown(value)}.")
+        raise ConfigError(f"expected text, found {shown(value)}.")
     return str(value)
 
 
@@ -58,7 +58,7 @@ def build(
     return kind(**values)
 
 
-def _shown(value: object) -> str:
+def shown(value: object) -> str:
     return "nothing" if value is None else repr(value)[:60]
 
 
@@ -75,7 +75,7 @@ def _scalar(kind: type, meta: Meta, value: object) -> Any:
     try:
         return convert(text, Annotated[kind, meta], strict=False)
     except ValidationError:
-        raise ConfigError(f"expected {_wanted(kind, meta)}, found {_shown(value)}.") from None
+        raise ConfigError(f"expected {_wanted(kind, meta)}, found {shown(value)}.") from None
 
 
 def _wanted(kind: type, meta: Meta) -> str:

@@ -29,9 +29,7 @@ def _accelerator(name: str) -> str:
 
 
 class SystemOptions(Options):
-    ranks: int | None = option(
-        Count("Resize the system, from the outside in.", "N", most=MAX_RANKS)
-    )
+    ranks: int | None = option(Count("Resize the system, from the outside in.", most=MAX_RANKS))
     overrides: Mapping[str, object] = option(
         Pairs(
             "Change the system, as in dimensions.ib.bandwidth=200Gb/s.",

@@ -53,14 +53,10 @@ def parse_system(document: object, default_name: str) -> System:
         base = system_preset(given.pop("base")) if "base" in given else None
     system = changed_system(base, given)
     if base is None and _FITTED_WITHOUT_TWO_NODE_GAIN.fullmatch(system.description):
-        return _without_two_node_gain(system)
+        # Efficiencies that were fitted before that key existed hold only with a gain of 1.
+        node, *outer = system.dimensions
+        return replace(system, dimensions=(node, *(replace(d, two_node_gain=1.0) for d in outer)))
     return system
-
-
-def _without_two_node_gain(system: System) -> System:
-    """Efficiencies that were fitted before that key existed hold only with a gain of 1."""
-    node, *outer = system.dimensions
-    return replace(system, dimensions=(node, *(replace(d, two_node_gain=1.0) for d in outer)))
 
 
 def changed_system(base: System | None, given: dict[str, object]) -> System:

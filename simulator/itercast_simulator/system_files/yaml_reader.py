@@ -73,14 +73,10 @@ def _check_tree(root: yaml.Node) -> None:
         if isinstance(node, yaml.SequenceNode):
             pending += node.value
         elif isinstance(node, yaml.MappingNode):
-            _check_keys(node)
+            seen = set()
+            for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+                if key.value in seen:
+                    line = key.start_mark.line + 1
+                    raise ConfigError(f"line {line} repeats the key {key.value!r}.")
+                seen.add(key.value)
             pending += (part for pair in node.value for part in pair)
-
-
-def _check_keys(mapping: yaml.MappingNode) -> None:
-    seen = set()
-    for key, _ in mapping.value:
-        if isinstance(key, yaml.ScalarNode):
-            if key.value in seen:
-                raise ConfigError(f"line {key.start_mark.line + 1} repeats the key {key.value!r}.")
-            seen.add(key.value)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx
 
-from itercast_schemas.errors import ConfigError, ExportError, unknown_name
+from itercast_schemas.errors import ConfigError, ExportError, inside, unknown_name
 from itercast_schemas.trace import Provenance, Trace
 from itercast_tracegen.builder import GraphBuilder
 from itercast_tracegen.onnx.causal_masks import mark_causal
@@ -36,11 +36,8 @@ _SUPPORTED = (
 def trace_onnx(path: Path, options: ExportOptions, *, progress: Progress | None = None) -> Trace:
     """One training iteration of the model whose forward pass the file holds."""
     options.refuse_all_but("an ONNX file", *_SUPPORTED)
-    try:
+    with inside(path), inside(path, ExportError):
         return _trace(path, options, progress or (lambda _: None))
-    except (ExportError, ConfigError) as error:
-        kind = ConfigError if isinstance(error, ConfigError) else ExportError
-        raise kind(f"{path}: {error}") from error
 
 
 def _trace(path: Path, options: ExportOptions, progress: Progress) -> Trace:
@@ -54,7 +51,9 @@ def _trace(path: Path, options: ExportOptions, progress: Progress) -> Trace:
     losses = _choose_losses(outputs, options.loss)
     ops = shapes.ops
     if options.dtype:
-        _retype(ops, options.dtype)
+        for value in (value for op in ops for value in (*op.operands, *op.results)):
+            if value.is_float:
+                value.dtype = options.dtype
 
     progress("deriving the backward pass")
     weights = find_weights(model, path.parent, ops, list(losses.values()), options.freeze)
@@ -114,13 +113,6 @@ def _choose_losses(outputs: Mapping[str, Value], asked: object) -> dict[str, Val
         return {"loss": floats["loss"]}
     scalars = {name: value for name, value in floats.items() if not value.shape}
     return scalars if len(scalars) == 1 else floats
-
-
-def _retype(ops: list[Op], dtype: str) -> None:
-    for op in ops:
-        for value in (*op.operands, *op.results):
-            if value.is_float:
-                value.dtype = dtype
 
 
 def _why_nothing_trains(weights: Weights, options: ExportOptions) -> str:

@@ -74,13 +74,10 @@ def _join(ops: list[Op], outputs: list[Value], finder: _Finder) -> list[Op]:
     return [joined.get(op, op) for op in ops if op in joined or op not in used]
 
 
-def _is_literal(value: Value) -> bool:
-    return value.elements == 1 and value.data is not None
-
-
 def _variables(op: Op) -> list[Value]:
+    """Its operands, without the literals."""
     operands = op.operands[:1] if op.type in ("ReduceMean", "Reshape") else op.operands
-    return [value for value in operands if not _is_literal(value)]
+    return [value for value in operands if value.elements != 1 or value.data is None]
 
 
 def _vector_operand(op: Op | None, op_type: str, x: Value) -> Value | None:

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import onnx
@@ -47,7 +47,8 @@ def bind_inputs(graph: onnx.GraphProto, options: ExportOptions) -> BoundInputs:
     stored = {tensor.name for tensor in graph.initializer}
     binder = _Binder([info for info in graph.input if info.name not in stored], _time_major(graph))
     for symbol, size in options.dims.items():
-        if symbol not in (known := _symbols(graph)):
+        infos = (*graph.input, *graph.value_info, *graph.output)
+        if symbol not in (known := _symbols(map(declared_shape, infos))):
             raise ConfigError(unknown_name("--dim", symbol, known))
         binder.bind(symbol, size, "--dim")
     for name, spec in options.inputs.items():
@@ -70,9 +71,8 @@ def _time_major(graph: onnx.GraphProto) -> set[str]:
     }
 
 
-def _symbols(graph: onnx.GraphProto) -> list[str]:
-    infos = (*graph.input, *graph.value_info, *graph.output)
-    sizes = (size for info in infos for size in declared_shape(info) or ())
+def _symbols(shapes: Iterable[list[int | str] | None]) -> list[str]:
+    sizes = (size for shape in shapes for size in shape or ())
     return list(dict.fromkeys(size for size in sizes if isinstance(size, str)))
 
 
@@ -146,7 +146,8 @@ class _Binder:
         return self._named(_BATCH_NAME) or list(dict.fromkeys(leading))
 
     def sequence_symbols(self) -> list[int | str]:
-        second = [shape[1] for shape in self._token_shapes()]
+        indices = (s for name, s in self.shapes.items() if self.types[name] in _INDEX_TYPES)
+        second = [shape[1] for shape in indices if shape and len(shape) == 2]
         return self._named(_SEQUENCE_NAME) or list(dict.fromkeys(second))
 
     def finish(self, options: ExportOptions) -> BoundInputs:
@@ -154,7 +155,7 @@ class _Binder:
             if shape is None:
                 entry = shlex.quote(f"{name}=SHAPE")
                 raise ConfigError(f"the input {name!r} has no shape. Give --input {entry}.")
-        if unbound := [symbol for symbol in self._symbols() if symbol not in self.dims]:
+        if unbound := [s for s in _symbols(self.shapes.values()) if s not in self.dims]:
             raise ConfigError(
                 f"the inputs ({self._describe()}) have symbolic dimensions. "
                 f"Bind them with {dim_flags(unbound)}."
@@ -180,20 +181,12 @@ class _Binder:
         sizes = set(map(self._size, candidates))
         return sizes.pop() if len(sizes) == 1 else None
 
-    def _symbols(self) -> list[str]:
-        sizes = (size for shape in self.shapes.values() for size in shape or ())
-        return list(dict.fromkeys(size for size in sizes if isinstance(size, str)))
-
     def _named(self, pattern: re.Pattern[str]) -> list[int | str]:
-        return [s for s in self._symbols() if not self._is_nameless(s) and pattern.search(s)]
+        symbols = _symbols(self.shapes.values())
+        return [s for s in symbols if not self._is_nameless(s) and pattern.search(s)]
 
     def _is_nameless(self, entry: int | str) -> bool:
         return isinstance(entry, str) and entry.rpartition(":")[0] in self.shapes
-
-    def _token_shapes(self) -> Iterator[list[int | str]]:
-        for name, shape in self.shapes.items():
-            if shape and len(shape) == 2 and self.types[name] in _INDEX_TYPES:
-                yield shape
 
     def _describe(self) -> str:
         shown = [f"{name}: {_text(shape or ())}" for name, shape in self.shapes.items()]

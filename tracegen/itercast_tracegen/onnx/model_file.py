@@ -32,27 +32,16 @@ def load_model(path: Path) -> onnx.ModelProto:
         model = onnx.ModelProto.FromString(content)
     except DecodeError as error:
         raise ExportError("not an ONNX model, or a truncated or damaged one.") from error
-    _check_complete(model)
-    _check_text(model)
-    return model
-
-
-def _check_complete(model: onnx.ModelProto) -> None:
-    parts = {
-        "operators": model.graph.node,
-        "outputs": model.graph.output,
-        "operator set": model.opset_import,
-    }
+    graph = model.graph
+    parts = {"operators": graph.node, "outputs": graph.output, "operator set": model.opset_import}
     for name, part in parts.items():
         if not part:
             raise ExportError(f"not an ONNX model, or a truncated one: it has no {name}.")
-
-
-def _check_text(model: onnx.ModelProto) -> None:
-    """protobuf hands over a string that is not UTF-8 as bytes, and raises nothing."""
+    # protobuf hands over a string that is not UTF-8 as bytes, and raises nothing.
     for name, entry in _entries(model):
         if isinstance(entry, bytes) and name != "doc_string":
             raise ExportError(f"damaged: the {name} {entry[:40]!r} is not text.")
+    return model
 
 
 def _entries(message: Message) -> Iterator[tuple[str, Message | str | bytes]]:

@@ -20,7 +20,11 @@ def in_order_of_need(ops: list[Op]) -> list[Op]:
     waiting: dict[Op, None] = {}
     ordered: list[Op] = []
     for op in ops:
-        if not any(_follows_inputs(value, waiting, position) for value in op.operands):
+        follows_inputs = any(
+            v.role is TensorRole.INPUT or (v.producer in position and v.producer not in waiting)
+            for v in op.operands
+        )
+        if not follows_inputs:
             waiting[op] = None
             continue
         needed, pending = [], [op]
@@ -32,12 +36,6 @@ def in_order_of_need(ops: list[Op]) -> list[Op]:
                     pending.append(value.producer)
         ordered += sorted(needed, key=position.__getitem__)
     return ordered + list(waiting)
-
-
-def _follows_inputs(value: Value, waiting: dict[Op, None], position: dict[Op, int]) -> bool:
-    return value.role is TensorRole.INPUT or (
-        value.producer in position and value.producer not in waiting
-    )
 
 
 class TrainingStep:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from itercast_schemas.errors import TraceError
+from itercast_schemas.errors import TraceError, inside
 from itercast_schemas.files import read_text
 from itercast_schemas.limits import MAX_RECORD_BYTES
 from itercast_schemas.nodes import (
@@ -31,12 +31,10 @@ _FUSIBLE = (CollectiveKind.ALL_REDUCE, CollectiveKind.REDUCE_SCATTER)
 
 def read_astra_workload(path: Path) -> Trace:
     text, warnings = read_text(path, MAX_RECORD_BYTES, TraceError)
-    try:
+    with inside(path, TraceError):
         workload = parse_workload(text)
         iteration = _Iteration(workload)
         nodes = iteration.build()
-    except TraceError as cause:
-        raise TraceError(f"{path}: {cause}") from None
     return Trace(
         graphs=(Graph(nodes=nodes, lanes=_LANES),),
         layout=parallelisms.layout_of(workload.parallelism, workload.model_ranks),

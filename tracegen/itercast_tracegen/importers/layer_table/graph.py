@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from itercast_schemas.errors import ExportError
+from itercast_schemas.errors import ExportError, inside
 from itercast_schemas.files import read_text
 from itercast_schemas.nodes import Collective, Cost, OperatorKind, Phase, TensorRole
 from itercast_schemas.trace import Graph, Provenance, Trace
@@ -22,10 +22,8 @@ _UNSIZED = "rows_without_activation_bytes"
 
 def read_layer_table(path: Path) -> Trace:
     text, encoding_warnings = read_text(path, _MAX_FILE_BYTES, ExportError)
-    try:
+    with inside(path, ExportError):
         layers, warnings = read_layer_rows(text)
-    except ExportError as cause:
-        raise ExportError(f"{path}: {cause}") from cause
     unsized = [str(n) for n, layer in enumerate(layers, start=1) if layer.activation_bytes is None]
     options = {_UNSIZED: "all" if len(unsized) == len(layers) else " ".join(unsized)}
     return Trace(

@@ -55,9 +55,10 @@ def meet(steps: list[RankStep], world_size: int) -> list[str]:
         free_us = -math.inf
         for meeting in sorted(group, key=lambda each: max(side.start_us for side in each)):
             free_us = _time(meeting, free_us)
-    for pair in pairs:
-        _time(pair, -math.inf)
-        _note_rendezvous(pair)
+    for send, receive in pairs:
+        _time([send, receive], -math.inf)
+        waited = send.start_us < receive.start_us < send.end_us
+        send.exchange.waits_for_receiver = receive.exchange.waits_for_receiver = waited
     if uneven := sum(map(_agree_on_size, meetings)):
         warnings.append(
             f"In {uneven} exchange(s) the ranks gave different sizes. All take the largest."
@@ -109,12 +110,6 @@ def _time(meeting: _Meeting, free_us: float) -> float:
         side.exchange.transfer_us = max(0.0, done_us - max(start_us, free_us))
         side.exchange.done_us = done_us - side.step.clock_us
     return max(free_us, done_us)
-
-
-def _note_rendezvous(pair: _Meeting) -> None:
-    send, receive = pair
-    waited = send.start_us < receive.start_us < send.end_us
-    send.exchange.waits_for_receiver = receive.exchange.waits_for_receiver = waited
 
 
 def _agree_on_size(meeting: _Meeting) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from itercast_schemas import limits
-from itercast_schemas.errors import TraceError
+from itercast_schemas.errors import TraceError, inside
 from itercast_tracegen.importers.profiler.file_set import READ_FAULTS, unpacked
 from itercast_tracegen.importers.profiler.json_stream import EVENTS_KEY, JsonStream
 
@@ -67,7 +67,7 @@ class Budget:
 def read_recording(path: Path, budget: Budget) -> Recording:
     recording = Recording(path)
     try:
-        with unpacked(path) as file:
+        with inside(path, TraceError), unpacked(path) as file:
             stream = JsonStream(file, budget.unpacked_bytes)
             for key, value in stream.items():
                 if key == EVENTS_KEY:
@@ -77,8 +77,6 @@ def read_recording(path: Path, budget: Budget) -> Recording:
             budget.unpacked_bytes -= stream.unpacked_bytes
     except READ_FAULTS as cause:
         raise TraceError(f"{path}: is damaged, cut off or unreadable: {cause}.") from cause
-    except TraceError as cause:
-        raise TraceError(f"{path}: {cause}") from None
     for events in vars(recording).values():
         if isinstance(events, list):
             events.sort(key=lambda event: (event.start_us, -event.end_us))
@@ -97,10 +95,6 @@ def whole(value: object) -> int | None:
 def printable(value: object) -> str:
     """Short, and without the half characters that JSON allows and UTF-8 does not."""
     return sys.intern(str(value)[:_LONGEST_NAME].encode(errors="replace").decode())
-
-
-def stream_lane(device: object, stream: object) -> str:
-    return printable(f"device {device} stream {str(stream).removeprefix('stream ')}")
 
 
 def _add(recording: Recording, raw: object, budget: Budget) -> None:
@@ -126,7 +120,8 @@ def _add(recording: Recording, raw: object, budget: Budget) -> None:
         return
     if events is recording.device_work or events is recording.wait_records:
         device = args.get("device", raw.get("pid"))
-        lane = stream_lane(device, args.get("stream", raw.get("tid")))
+        stream = str(args.get("stream", raw.get("tid"))).removeprefix("stream ")
+        lane = printable(f"device {device} stream {stream}")
         recording.device = whole(device)
         keeps_args = events is recording.wait_records or "Collective name" in args
     else:

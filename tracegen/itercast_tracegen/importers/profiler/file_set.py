@@ -21,15 +21,14 @@ READ_FAULTS = (OSError, EOFError, zlib.error)
 
 def is_profiler_trace(path: Path) -> bool:
     """Execution traces count too, so that reading one can say what is needed instead."""
-    starts = map(_start_of, candidates(path))
-    return any(_has_events(start) or _has_nodes(start) for start in starts)
+    return bool(profiler_files(path))
 
 
 def profiler_files(path: Path) -> list[Path]:
     """Execution traces are often saved beside the profiles, and count only if there are none."""
     starts = {file: _start_of(file) for file in candidates(path)}
-    profiles = [file for file, start in starts.items() if _has_events(start)]
-    return profiles or [file for file, start in starts.items() if _has_nodes(start)]
+    profiles = [file for file, start in starts.items() if _EVENTS.search(start)]
+    return profiles or [f for f, s in starts.items() if _NODES.search(s) and _EXECUTION.search(s)]
 
 
 def candidates(path: Path) -> list[Path]:
@@ -65,11 +64,3 @@ def _start_of(path: Path) -> str:
         pass
     text = data.decode(json.detect_encoding(data), errors="replace").lstrip()
     return text if text.startswith(("{", "[")) else ""
-
-
-def _has_events(start: str) -> bool:
-    return bool(_EVENTS.search(start))
-
-
-def _has_nodes(start: str) -> bool:
-    return bool(_NODES.search(start) and _EXECUTION.search(start))

@@ -10,7 +10,7 @@ from itercast_schemas.trace import Lane
 from itercast_tracegen.importers.profiler.device_work import Work
 from itercast_tracegen.importers.profiler.events import Event, whole
 from itercast_tracegen.importers.profiler.host import between, by_lane
-from itercast_tracegen.importers.profiler.nodes import Done, Nodes
+from itercast_tracegen.importers.profiler.nodes import Nodes
 from itercast_tracegen.importers.profiler.steps import PROMPT_US, RankStep
 from itercast_tracegen.importers.profiler.streams import Front, Streams, ended_by
 from itercast_tracegen.importers.profiler.threads import Burst, Pauses, Thread, bursts
@@ -181,13 +181,11 @@ class GraphBuilder:
         ):
             room = self.streams.just_ended(call.start_us, work.issued_us)
             thread.wait(room, call.start_us, work.issued_us)
-        self.streams.add(work, self._launch(work, operator), layer)
-
-    def _launch(self, work: Work, operator: str) -> Done:
-        thread = self._thread(work.thread)
-        if work.launch or work.is_on_host or not work.is_timed:
-            return thread.run_until(work.issued_us, operator)
-        return thread.reached_at(work.issued_us) if self._calls else self._start
+        if call or work.is_on_host or not work.is_timed:
+            launch = thread.run_until(work.issued_us, operator)
+        else:
+            launch = thread.reached_at(work.issued_us) if self._calls else self._start
+        self.streams.add(work, launch, layer)
 
     def _recorded_front(self, call: Event) -> Front | None:
         """The work behind the event that a call waits for, where the trace names it."""

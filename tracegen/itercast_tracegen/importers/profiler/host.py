@@ -42,6 +42,17 @@ def between(events: list[Event], start_us: float, end_us: float) -> list[Event]:
     return events[first:last]
 
 
+def unbroken_us(events: list[Event], others: list[Event]) -> list[tuple[float, float]]:
+    """The spans of `events`, joined across each pause in which none of `others` starts."""
+    spans: list[tuple[float, float]] = []
+    for event in events:
+        if spans and not between(others, spans[-1][1], event.start_us):
+            spans[-1] = (spans[-1][0], max(spans[-1][1], event.end_us))
+        else:
+            spans.append((event.start_us, event.end_us))
+    return spans
+
+
 class Host:
     def __init__(self, recording: Recording) -> None:
         _rename_runtime_threads(recording)
@@ -53,7 +64,10 @@ class Host:
         backward = backward or [e for e in operators if _BACKWARD_FUNCTION.search(e.name)]
         self._backward = {lane: Outermost(each) for lane, each in by_lane(backward).items()}
         self.autograd_threads = set(self._backward) - {self.main_thread}
-        self.passes_us = self._passes_us(backward, operators)
+        # A pass lasts until the main thread runs something else.
+        own = self._backward.get(self.main_thread, Outermost())
+        others = [e for e in operators if e.lane == self.main_thread and not own.at(e.start_us)]
+        self.passes_us = unbroken_us(backward, others)
         self.optimizer_steps = Outermost(
             label for label in recording.labels if label.name.startswith("Optimizer.step#")
         ).events
@@ -84,20 +98,6 @@ class Host:
         place = bisect_left(self.passes_us, time_us, key=lambda span: span[0]) - 1
         is_backward = place >= 0 and time_us <= self.passes_us[place][1]
         return Phase.BACKWARD if is_backward else Phase.FORWARD
-
-    def _passes_us(
-        self, backward: list[Event], operators: list[Event]
-    ) -> list[tuple[float, float]]:
-        """A pass lasts until the main thread runs something else."""
-        own = self._backward.get(self.main_thread, Outermost())
-        others = [e for e in operators if e.lane == self.main_thread and not own.at(e.start_us)]
-        passes: list[tuple[float, float]] = []
-        for event in backward:
-            if passes and not between(others, passes[-1][1], event.start_us):
-                passes[-1] = (passes[-1][0], max(passes[-1][1], event.end_us))
-            else:
-                passes.append((event.start_us, event.end_us))
-        return passes
 
 
 def _main_thread(recording: Recording) -> str:

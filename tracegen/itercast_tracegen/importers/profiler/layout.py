@@ -3,7 +3,6 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from itercast_schemas.errors import TraceError
 from itercast_schemas.layout import DATA_PARALLEL, Axis, Group, Layout
@@ -18,19 +17,13 @@ RANK_AXIS = "rank"
 _MOST_LISTED_RANKS = 2**18
 
 
-class Arrangement(NamedTuple):
-    steps: list[RankStep]
-    layout: Layout
-    warnings: list[str]
-
-
 def collectives_of(step: RankStep) -> Iterator[tuple[Work, Exchange]]:
     for work in step.works:
         yield from ((work, e) for e in work.exchanges if not isinstance(e.kind, Direction))
 
 
-def arrange(steps: list[RankStep], world_size: int) -> Arrangement:
-    """`steps` are in the order of their ranks."""
+def arrange(steps: list[RankStep], world_size: int) -> tuple[list[RankStep], Layout, list[str]]:
+    """`steps` are in the order of their ranks. Returns those that are used, and warnings."""
     exchanges = [e for step in steps for work in step.works for e in work.exchanges]
     has_subgroups = any(e.members for step in steps for _, e in collectives_of(step))
     if (has_subgroups or len(steps) > 1) and world_size > _MOST_LISTED_RANKS:
@@ -47,14 +40,14 @@ def arrange(steps: list[RankStep], world_size: int) -> Arrangement:
     else:
         layout = _fixed_layout(steps, world_size, subsets)
     if 1 < len(steps) < world_size and not _stand_ins_fit(steps, layout):
-        alone = arrange(steps[:1], world_size)
+        first, layout, warnings = arrange(steps[:1], world_size)
         warning = (
             f"Only rank {steps[0].rank} is used: the ranks {listed(s.rank for s in steps)} run "
             "different collectives, and do not show what the absent ones run. Give the files of "
             "all ranks."
         )
-        return alone._replace(warnings=[warning, *alone.warnings])
-    return Arrangement(steps, layout, list(_warnings(steps, world_size, exchanges, is_open)))
+        return first, layout, [warning, *warnings]
+    return steps, layout, list(_warnings(steps, world_size, exchanges, is_open))
 
 
 def _name_groups(steps: list[RankStep], world_size: int) -> dict[str, list[tuple[int, ...]]]:

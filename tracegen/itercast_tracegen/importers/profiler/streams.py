@@ -96,7 +96,8 @@ class Streams:
 
     def unrecorded_wait(self, time_us: float) -> None:
         """Some stream waits for some event. DDP waits once for each bucket, after the pass."""
-        self._under_way = [w for w in self._under_way if self.ends[w][0].id not in self._awaited]
+        awaited = self._nodes.awaited
+        self._under_way = [w for w in self._under_way if self.ends[w][0].id not in awaited]
         self._offered += (node for work in self._under_way for node in self.ends[work])
         if self._computed:
             self._offered += self.ends[self._computed[-1]]
@@ -108,10 +109,6 @@ class Streams:
         self._owed += self._unreduced
         self._unreduced = []
         self._gradients.clear()
-
-    @property
-    def _awaited(self) -> set[int]:
-        return self._nodes.awaited
 
     def add(self, work: Work, launch: Done, layer: str, is_staged: bool = False) -> Front:
         """`is_staged` says that the host prepared a copy between its launch and its start."""
@@ -160,7 +157,7 @@ class Streams:
         if start_us - ready_us > _LAUNCH_US:
             found += self.just_ended(ready_us, start_us)
         found = [node for node in found if node not in stream.last]
-        self.inferred_edges += sum(node.id not in self._awaited for node in set(found))
+        self.inferred_edges += sum(node.id not in self._nodes.awaited for node in set(found))
         return found
 
     def _expect_wait(self, work: Work) -> None:

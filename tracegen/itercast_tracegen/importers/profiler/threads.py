@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from itercast_schemas.trace import Lane
 from itercast_tracegen.importers.profiler.events import Event
-from itercast_tracegen.importers.profiler.host import between
+from itercast_tracegen.importers.profiler.host import between, unbroken_us
 from itercast_tracegen.importers.profiler.nodes import Done, Nodes, latest_us
 
 
@@ -55,13 +55,7 @@ class Burst(NamedTuple):
 
 def bursts(own: list[Event], main: list[Event]) -> Iterator[Burst]:
     """One lasts until the thread pauses while the main thread starts something."""
-    spans: list[tuple[float, float]] = []
-    for event in own:
-        if spans and not between(main, spans[-1][1], event.start_us):
-            spans[-1] = (spans[-1][0], max(spans[-1][1], event.end_us))
-        else:
-            spans.append((event.start_us, event.end_us))
-    for start_us, end_us in spans:
+    for start_us, end_us in unbroken_us(own, main):
         beside = between(main, start_us, end_us)
         yield Burst(start_us, end_us, min(end_us, beside[-1].end_us) if beside else start_us)
 

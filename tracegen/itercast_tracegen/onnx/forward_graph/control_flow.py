@@ -53,16 +53,13 @@ def _if(call: Call) -> list[Binding]:
     return outputs
 
 
-def _trip_count(call: Call) -> float:
-    if (count := call.optional(0)) is None:
-        return math.inf
-    if count.data is None:
-        raise ExportError("its trip count depends on the data. Export with a fixed one.")
-    return max(int(count.data.item()), 0)
-
-
 def _loop(call: Call) -> list[Binding]:
-    most, has_condition = _trip_count(call), call.optional(1) is not None
+    most = math.inf
+    if count := call.optional(0):
+        if count.data is None:
+            raise ExportError("its trip count depends on the data. Export with a fixed one.")
+        most = max(int(count.data.item()), 0)
+    has_condition = call.optional(1) is not None
     always = Value("true", (), TensorProto.BOOL, data=np.array(True))
     conditions = [call.optional(1) or always]
     carried: list[Binding] = [value for value in call.inputs[2:] if value is not None]

@@ -38,10 +38,10 @@ def in_pairs(op: Op) -> list[Op]:
         kept |= {index for index in sizes if index.isdigit()}
     whole = _cheapest(tuple(map(frozenset, operands)), frozenset(kept), tuple(sizes.items()))
     values = {1 << position: value for position, value in enumerate(op.operands)}
-    pairs = []
+    pairs, is_chain = [], len(op.operands) > 2
     for group in _products(whole):
         # A layer's weight is on the right.
-        a, b = sorted(group.halves, key=lambda half: _is_stored(op, values[half.members]))
+        a, b = sorted(group.halves, key=lambda h: is_chain and values[h.members].stored is not None)
         shared = a.indices & b.indices
         parts = (shared & group.indices, a.indices - shared, b.indices - shared)
         gemm = [math.prod(map(sizes.__getitem__, p)) for p in (*parts, shared - group.indices)]
@@ -50,10 +50,6 @@ def in_pairs(op: Op) -> list[Op]:
         inputs = (values[a.members], values[b.members])
         pairs.append(Op("Einsum", inputs, (result,), {"gemm": gemm}, op.layer))
     return pairs
-
-
-def _is_stored(op: Op, value: Value) -> bool:
-    return len(op.operands) > 2 and value.stored is not None
 
 
 def _sizes(term: str, value: Value) -> dict[str, int]:

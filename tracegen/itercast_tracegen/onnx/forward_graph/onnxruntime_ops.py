@@ -25,10 +25,6 @@ def _view(call: Call, value: Value, shape: Shape) -> Value:
     return call.emit("Identity", [value], value.like(shape))
 
 
-def _wants(call: Call, output: int) -> bool:
-    return any(call.node.output[output : output + 1])
-
-
 def _same_shape(call: Call) -> list[Value]:
     """An activation or normalization, which has a cost rule under its own name."""
     return [call.emit(call.node.op_type, call.tensors(), _result(call, call.tensor(0)))]
@@ -138,7 +134,7 @@ def _projected_attention(call: Call) -> list[Value]:
     qkv = _split_last(call, packed, widths)
     causal = bool(call.attributes.get("unidirectional"))
     outputs = [_attend(call, qkv, _mask(call, 3), causal=causal)]
-    if _wants(call, 1):
+    if any(call.node.output[1:2]):
         caches = [_cache(call, part, heads) for part in qkv[1:]]
         outputs.append(call.emit("Concat", caches, x.like((2, *caches[0].shape))))
     return outputs
@@ -152,10 +148,8 @@ def _multi_head_attention(call: Call) -> list[Value]:
         qkv = _split_last(call, _view(call, query, (*query.shape[:2], 3 * width)), [width] * 3)
     elif len((key := call.tensor(1)).shape) == 5:
         width = heads * key.shape[-1]
-        qkv = [
-            query,
-            *_split_last(call, _view(call, key, (*key.shape[:2], 2 * width)), [width] * 2),
-        ]
+        packed = _view(call, key, (*key.shape[:2], 2 * width))
+        qkv = [query, *_split_last(call, packed, [width] * 2)]
     else:
         qkv = [query, key, call.tensor(2)]
     if bias := call.optional(3):
@@ -168,11 +162,8 @@ def _multi_head_attention(call: Call) -> list[Value]:
 
 def _group_query_attention(call: Call) -> list[Value]:
     _refuse_cache(call.optional(3))
-    query, heads, kv_heads = (
-        call.tensor(0),
-        call.attribute("num_heads"),
-        call.attribute("kv_num_heads"),
-    )
+    query = call.tensor(0)
+    heads, kv_heads = call.attribute("num_heads"), call.attribute("kv_num_heads")
     if any(map(call.optional, range(11, 16))):
         raise ExportError("attention sinks, cache scales and built-in norms are not supported.")
     if call.optional(1) is None:

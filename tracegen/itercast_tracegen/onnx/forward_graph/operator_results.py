@@ -15,8 +15,9 @@ from itercast_tracegen.onnx.program import Value, present
 
 MAX_KNOWN_ELEMENTS = 4096
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
-# The result is as large as one input, but old operator sets do not say so.
-_SIZE_KEEPING = frozenset({"Dropout", "GroupNormalization", "MeanVarianceNormalization"})
+# The results are as large as the input in this place, but onnx's inference may leave them out.
+_LIKE_INPUT = dict.fromkeys(("Dropout", "GroupNormalization", "MeanVarianceNormalization"), 0)
+_LIKE_INPUT["BatchNormalization"] = 1
 
 
 def find_schema(node: onnx.NodeProto, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
@@ -46,7 +47,10 @@ def infer_results(
         for name, proto in inferred.items()
         if name and (shape := _static_shape(proto)) is not None
     }
-    _complete(node, present(inputs), results)
+    if node.op_type in _LIKE_INPUT:
+        like = present(inputs)[_LIKE_INPUT[node.op_type]]
+        for name in filter(None, node.output):
+            results.setdefault(name, Value(name, like.shape, like.elem_type))
     _check(node, present(inputs), results)
     if len(data) == len(named) and not node.op_type.startswith(_RANDOM):
         _fill_in(node, named, results, opsets)
@@ -58,19 +62,6 @@ def _static_shape(proto: onnx.TypeProto) -> Shape | None:
     if proto.tensor_type.HasField("shape") and all(dim.HasField("dim_value") for dim in dims):
         return tuple(dim.dim_value for dim in dims)
     return None
-
-
-def _complete(node: onnx.NodeProto, inputs: Sequence[Value], results: dict[str, Value]) -> None:
-    """Add the outputs that onnx's own inference leaves out."""
-    if node.op_type in _SIZE_KEEPING:
-        like = inputs[0]
-    elif node.op_type == "BatchNormalization":
-        like = inputs[1]
-    else:
-        return
-    for name in node.output:
-        if name and name not in results:
-            results[name] = Value(name, like.shape, like.elem_type)
 
 
 def _check(node: onnx.NodeProto, inputs: Sequence[Value], results: dict[str, Value]) -> None:

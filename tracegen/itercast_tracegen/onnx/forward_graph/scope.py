@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import onnx
 
 from itercast_schemas.errors import ExportError
 from itercast_tracegen.onnx.program import Binding, Op, Value
+
+if TYPE_CHECKING:
+    from itercast_tracegen.onnx.forward_graph.shape_pass import ShapePass
 
 MAX_OPERATORS = 1_000_000
 
@@ -51,24 +54,6 @@ class Scope:
         return self.names.get(name)
 
 
-class Walker(Protocol):
-    """What lowering an operator needs of the pass that met it."""
-
-    ops: list[Op]
-    warnings: list[str]
-    visits: int
-    only_counts: bool
-    """Whether rounds that repeat an earlier one are counted and not run."""
-
-    def append(self, op: Op) -> None: ...
-
-    def count(self, visits: int) -> None: ...
-
-    def run_graph(
-        self, graph: onnx.GraphProto, scope: Scope, inputs: Sequence[Binding | None]
-    ) -> list[Binding]: ...
-
-
 @dataclass(frozen=True)
 class Call:
     """One node of the file, with its inputs resolved."""
@@ -78,7 +63,7 @@ class Call:
     attributes: dict[str, Any]
     scope: Scope
     """Its `site` and `layer` are the node's own."""
-    walker: Walker
+    walker: ShapePass
 
     def optional(self, index: int) -> Value | None:
         value = self.inputs[index] if index < len(self.inputs) else None

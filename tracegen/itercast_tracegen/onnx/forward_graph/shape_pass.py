@@ -47,6 +47,7 @@ Lowering = Callable[[Call], Sequence[Binding | None]]
 
 class ShapePass:
     only_counts = False
+    """Whether rounds that repeat an earlier one are counted and not run."""
 
     def __init__(
         self,
@@ -195,7 +196,9 @@ class ShapePass:
         if node.op_type == "DFT" and schema and schema.since_version < 20:
             call.attributes.setdefault("axis", 1)
         op_type = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-        if op_type == "DequantizeLinear" and (rounding := _rounding(call.tensor(0))):
+        # Training with quantization in mind rounds a tensor, and turns it back at once.
+        rounding = call.tensor(0).producer if op_type == "DequantizeLinear" else None
+        if rounding and rounding.type == "QuantizeLinear":
             op_type, inputs = FAKE_QUANTIZE, rounding.inputs[:1]
         if present(outputs):
             self.append(Op(op_type, inputs, tuple(outputs), call.attributes, call.scope.layer))
@@ -235,12 +238,6 @@ def _definition(call: Call) -> onnx.FunctionProto:
     ]
     define = schema.get_context_dependent_function  # type: ignore[attr-defined]
     return onnx.FunctionProto.FromString(define(call.node.SerializeToString(), types))
-
-
-def _rounding(integers: Value) -> Op | None:
-    """Training with quantization in mind rounds a tensor, and turns it back at once."""
-    op = integers.producer
-    return op if op and op.type == "QuantizeLinear" else None
 
 
 def _shape(call: Call) -> list[Value]:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +17,9 @@ from itercast_tracegen.onnx.layers import is_anonymous
 from itercast_tracegen.onnx.model_file import read_tensor
 from itercast_tracegen.onnx.program import Op, Value, consumers_of
 from itercast_tracegen.onnx.weights.derived import FoldedWeights, restore_folded, restore_merged
-from itercast_tracegen.onnx.weights.evidence import ParameterEvidence, is_named_like_a_weight
-from itercast_tracegen.onnx.weights.slots import Use
+from itercast_tracegen.onnx.weights.evidence import ParameterEvidence, Use, is_named_like_a_weight
 from itercast_tracegen.onnx.weights.ties import TiedWeights
+from itercast_tracegen.options import is_within
 
 _SIGNATURE_KEY = "pkg.torch.export.ExportedProgram.graph_signature"
 _SIGNATURE_LINE = re.compile(r"^\S+: (\w+) target='([^']*)'", re.MULTILINE)
@@ -66,7 +65,10 @@ def find_weights(
     frozen = _name_and_freeze(weights, freeze)
     ties = TiedWeights(weights.uses, folder, from_torch=model.producer_name == "pytorch")
     for copy, original in ties.originals.items():
-        _make_view(copy, original, weights, ops)
+        uses = weights.uses.pop(copy)
+        weights.uses[original] = weights.uses[original] + uses
+        copy.role, copy.stored, copy.is_initializer = TensorRole.ACTIVATION, None, False
+        ops.insert(0, Op("Identity", (original,), (copy,), {}, uses[0].op.layer))
         for marked in (frozen, classifier.reached):
             if copy in marked:
                 marked.add(original)
@@ -75,13 +77,6 @@ def find_weights(
     weights.restored = [value for value in restored if value.requires_grad and is_anonymous(value)]
     weights.warnings = [*classifier.warnings(weights.uses.keys() - frozen), *ties.warnings]
     return weights
-
-
-def _make_view(copy: Value, original: Value, weights: Weights, ops: list[Op]) -> None:
-    uses = weights.uses.pop(copy)
-    weights.uses[original] = weights.uses[original] + uses
-    copy.role, copy.stored, copy.is_initializer = TensorRole.ACTIVATION, None, False
-    ops.insert(0, Op("Identity", (original,), (copy,), {}, uses[0].op.layer))
 
 
 def _name_and_freeze(weights: Weights, patterns: Iterable[str]) -> set[Value]:
@@ -102,16 +97,12 @@ def _name_and_freeze(weights: Weights, patterns: Iterable[str]) -> set[Value]:
         value.trace_name = name
     frozen: set[Value] = set()
     for pattern in patterns:
-        found = {v for v, both in names.items() if any(_matches(name, pattern) for name in both)}
+        found = {v for v, both in names.items() if any(is_within(name, pattern) for name in both)}
         if not found:
             examples = some_of(value.trace_name for value in weights.uses)
             raise ConfigError(f"--freeze {pattern!r} matches no parameter. There are: {examples}.")
         frozen |= found
     return frozen
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*")
 
 
 def _is_generated(value: Value) -> bool:
@@ -142,10 +133,8 @@ class _ParameterClassifier:
         from_torchscript: bool,
     ) -> None:
         self._declared, self._folder, self._from_torchscript = declared, folder, from_torchscript
-        self._folded, self._evidence = (
-            folded,
-            ParameterEvidence(ops, from_torchscript=from_torchscript),
-        )
+        self._folded = folded
+        self._evidence = ParameterEvidence(ops, from_torchscript=from_torchscript)
         self._consumers = consumers_of(ops)
         self._rearranging = _rearranging_stored(ops)
         self.reached = reached_from(losses, ops)

@@ -10,7 +10,7 @@ from itercast_schemas.name_lists import some_of
 from itercast_tracegen.onnx.layers import is_anonymous
 from itercast_tracegen.onnx.model_file import read_ends, read_tensor
 from itercast_tracegen.onnx.program import Value
-from itercast_tracegen.onnx.weights.slots import Use
+from itercast_tracegen.onnx.weights.evidence import Use
 
 _COMPARED_ROWS = 256
 
@@ -93,10 +93,7 @@ class TiedWeights:
         if copy is None or original is None or copy.T.shape != original.shape:
             return False
         # Some rows are enough, and keep the memory of a large vocabulary low.
-        copy, original = (
-            copy.T[:_COMPARED_ROWS].astype(float),
-            original[:_COMPARED_ROWS].astype(float),
-        )
+        copy, original = (each[:_COMPARED_ROWS].astype(float) for each in (copy.T, original))
         if not (np.ptp(copy) and np.ptp(original)):
             return False
         factor = np.abs(copy).max() / np.abs(original).max()

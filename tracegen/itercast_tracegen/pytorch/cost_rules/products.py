@@ -86,18 +86,14 @@ def _row_products(call: Call, outputs: list[Tensor], moved_bytes: int) -> Cost:
     return costs.matmul(batch, m, n, k, dtype_name(outputs[0].dtype), moved_bytes)
 
 
-def _convolution_pass(call: Call, output: Tensor, moved_bytes: int) -> Cost:
+def _convolution(call: Call, outputs: list[Tensor], moved_bytes: int) -> Cost:
     image, weight = call["input"] if call["self"] is None else call["self"], call["weight"]
     is_transposed = call["transposed"] or "transpose" in call.info.name
-    swept = image if is_transposed else output
+    swept = image if is_transposed else outputs[0]
     positions = swept.shape[0] * math.prod(swept.shape[2:])
-    groups = (output if is_transposed else image).shape[1] // weight.shape[1]
+    groups = (outputs[0] if is_transposed else image).shape[1] // weight.shape[1]
     dtype = dtype_name(weight.dtype)
     return costs.convolution(positions, tuple(weight.shape), groups, dtype, moved_bytes)
-
-
-def _convolution(call: Call, outputs: list[Tensor], moved_bytes: int) -> Cost:
-    return _convolution_pass(call, outputs[0], moved_bytes)
 
 
 def _convolution_backward(call: Call, outputs: list[Tensor], _moved_bytes: int) -> Cost:
@@ -110,7 +106,7 @@ def _convolution_backward(call: Call, outputs: list[Tensor], _moved_bytes: int) 
     if not passes:
         dtype = dtype_name(gradient.dtype)
         return costs.streaming(OperatorKind.REDUCTION, gradient.numel(), dtype, moved_bytes)
-    cost = _convolution_pass(call, gradient, moved_bytes)
+    cost = _convolution(call, [gradient], moved_bytes)
     return replace(cost, flops=passes * cost.flops, gemm=(passes * cost.gemm[0], *cost.gemm[1:]))
 
 

@@ -35,7 +35,8 @@ class Grid:
         return tuple(map(Axis, self.names, self.sizes))
 
     def place(self, rank: int, axes: Sequence[str] | None = None) -> tuple[int, ...]:
-        return tuple(rank // self._stride(axis) % self.size_of(axis) for axis in self._all(axes))
+        axes = self.names if axes is None else axes
+        return tuple(rank // self._stride(axis) % self.size_of(axis) for axis in axes)
 
     def size_of(self, axis: str) -> int:
         return self.sizes[self.names.index(axis)]
@@ -73,9 +74,6 @@ class Grid:
             return None
         (here,), (there,) = self.place(rank, axes), self.place(other, axes)
         return Peer(axes[0], (there - here) % self.size_of(axes[0]))
-
-    def _all(self, axes: Sequence[str] | None) -> Sequence[str]:
-        return self.names if axes is None else axes
 
     def _stride(self, axis: str) -> int:
         return math.prod(self.sizes[: self.names.index(axis)])

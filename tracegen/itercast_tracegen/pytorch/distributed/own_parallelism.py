@@ -157,14 +157,6 @@ def _class_axes(grid: Grid, graphs: Mapping[int, Graph]) -> tuple[str, ...]:
     return next(filter(tell_the_graph, sorted(choices, key=grid.positions)))
 
 
-def _check_gradient_dtype(recorded: RecordedRank) -> None:
-    gradients = recorded.capture.recording.gradients().values()
-    if recorded.capture.options.grad_dtype and not any(map(recorded.gradient_group, gradients)):
-        raise ConfigError(
-            "--grad-dtype cannot be applied: this model's own collectives choose their types."
-        )
-
-
 def _trace(world: _RecordedWorld) -> Trace:
     recorded, first = world.recorded.values(), world.recorded[0]
     warnings = [warning for each in recorded for warning in each.capture.warnings]
@@ -176,7 +168,11 @@ def _trace(world: _RecordedWorld) -> Trace:
             f"--world-size of {_ALWAYS_WHOLE_RANKS} or less, every rank is recorded."
         )
     is_plain = all(_is_plain(each, world.ranks) for each in recorded)
-    _check_gradient_dtype(first)
+    gradients = first.capture.recording.gradients().values()
+    if first.capture.options.grad_dtype and not any(map(first.gradient_group, gradients)):
+        raise ConfigError(
+            "--grad-dtype cannot be applied: this model's own collectives choose their types."
+        )
     groups, graphs = world.assemble()
     class_axes = _class_axes(groups.grid, graphs)
     if is_plain and not class_axes:

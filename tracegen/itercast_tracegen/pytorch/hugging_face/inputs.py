@@ -62,7 +62,6 @@ class InferredInputs:
         if "return_loss" in self._arguments and "pixel_values" in self._arguments:
             return {"input_ids": self._text(), "pixel_values": self._image(), "return_loss": True}
         makers = {
-            "input_ids": self._text,
             "pixel_values": self._image,
             "input_features": self._spectrogram,
             "input_values": self._waveform,
@@ -82,12 +81,9 @@ class InferredInputs:
             self.warnings.append(
                 f"Assumed {_MULTIPLE_CHOICES} choices. --input input_ids sets them."
             )
-        sizes = (
-            given.shape[1:]
-            if given
-            else (*choices, self._length(self._token_limit(_DEFAULT_TOKENS)))
-        )
-        return self._tokens(*sizes)
+        if given:
+            return self._tokens(*given.shape[1:])
+        return self._tokens(*choices, self._length(self._token_limit(_DEFAULT_TOKENS)))
 
     def _image(self) -> Tensor:
         size = self._setting("image_size")
@@ -129,8 +125,13 @@ class InferredInputs:
             if "next_sentence_label" in self._arguments:
                 labels["next_sentence_label"] = per_sample
             return labels
-        if "labels" in self._arguments and not self._options.loss:
-            self._warn_of_missing_labels()
+        is_settled = self._options.loss or "labels" in self._options.inputs
+        if "labels" in self._arguments and not is_settled:
+            self.lacks_labels = True
+            self.warnings.append(
+                f"No labels were inferred for {self._name}, so its own loss is left out and its "
+                "outputs are summed. --input labels=SHAPE:int64 gives them."
+            )
         return {}
 
     def _class_labels(self, per_sample: Tensor) -> Tensor:
@@ -153,14 +154,6 @@ class InferredInputs:
         if getattr(self._config, "decoder_start_token_id", None) is None:
             return {"decoder_input_ids": tokens, "labels": tokens}
         return {"labels": tokens}
-
-    def _warn_of_missing_labels(self) -> None:
-        if "labels" not in self._options.inputs:
-            self.lacks_labels = True
-            self.warnings.append(
-                f"No labels were inferred for {self._name}, so its own loss is left out and its "
-                "outputs are summed. --input labels=SHAPE:int64 gives them."
-            )
 
     def _length(self, default: int) -> int:
         if self._options.seq_len is None:

@@ -25,11 +25,7 @@ def own_sharder(config: Any, options: ExportOptions) -> Sharder:
             "--parallel takes tp or ep for a Hugging Face model, not both: its plans spread the "
             "experts over the tensor-parallel ranks, which this layout cannot express."
         )
-    heads = getattr(config.get_text_config(), "num_attention_heads", None)
-    if options.tp and isinstance(heads, int) and heads % options.tp:
-        raise ConfigError(
-            f"--parallel tp={options.tp} cannot share out the {heads} attention heads evenly."
-        )
+    _check_heads(config, "num_attention_heads", "attention", options.tp or 1)
     return partial(_shard, options.tp or 1, options.ep or 1)
 
 
@@ -53,7 +49,8 @@ def _shard(tp: int, ep: int, model: Any) -> None:
     wanted.fsdp_size = 1
     tp_plan, ep_plan, _ = model._resolve_parallel_plans(wanted)
     if tp > 1:
-        _check_key_value_heads(model.config.get_text_config(), tp_plan, tp)
+        if any(path.endswith(".k_proj") and style == "colwise" for path, style in tp_plan.items()):
+            _check_heads(model.config, "num_key_value_heads", "key-value", tp)
         apply_tensor_parallelism(model, mesh["tp"], tp_plan)
         return
     apply_expert_parallelism(model, mesh["ep"], mesh["tp"], ep_plan, "all_to_all")
@@ -70,13 +67,10 @@ def _has_styles(model: Any, axis: str) -> bool:
     return bool(styles) if axis == "tp" else _DISPATCH_STYLE in model.ep_plan.values()
 
 
-def _check_key_value_heads(config: Any, styles: dict[str, str], tp: int) -> None:
-    heads = getattr(config, "num_key_value_heads", None)
-    is_cut = any(path.endswith(".k_proj") and style == "colwise" for path, style in styles.items())
-    if is_cut and isinstance(heads, int) and heads % tp:
-        raise ConfigError(
-            f"--parallel tp={tp} cannot share out the {heads} key-value heads evenly."
-        )
+def _check_heads(config: Any, key: str, kind: str, tp: int) -> None:
+    heads = getattr(config.get_text_config(), key, None)
+    if isinstance(heads, int) and heads % tp:
+        raise ConfigError(f"--parallel tp={tp} cannot share out the {heads} {kind} heads evenly.")
 
 
 def _route_evenly(experts: int, _module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -3,7 +3,6 @@
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from itercast_schemas.errors import ConfigError, ExportError
+from itercast_tracegen.options import is_within
 from itercast_tracegen.pytorch import internals
 from itercast_tracegen.pytorch.recording.weightless_mode import Weightless, is_worth_computing
 from itercast_tracegen.pytorch.tensors import TensorSpec, is_sparse, map_tensors
@@ -113,14 +113,12 @@ def freeze(root: nn.Module, patterns: tuple[str, ...]) -> None:
 
 
 def matching(root: nn.Module, pattern: str, setting: str) -> dict[str, nn.Parameter]:
-    """A pattern matches a parameter's dotted name, or that of a module above it."""
     every = dict(root.named_parameters(remove_duplicate=False))
-    names = [n for n in every if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
-    if not names:
+    if not (found := {name: each for name, each in every.items() if is_within(name, pattern)}):
         raise ConfigError(
             f"{setting} {pattern!r} matches no parameter. The model has {some_of(list(every))}."
         )
-    return {name: every[name] for name in names}
+    return found
 
 
 def _check_traceable(tensor: Tensor) -> None:

@@ -60,11 +60,7 @@ def _own_loss(output: Any, warnings: list[str]) -> Any:
     if is_entry or hasattr(output, "loss"):
         warnings.append(NO_OWN_LOSS)
         return output
-    return _scalars_or_all(output, warnings)
-
-
-def _scalars_or_all(output: Any, warnings: list[str]) -> Any:
-    """The scalar of (loss, logits) trains all that the logits do, and an auxiliary loss less."""
+    # The scalar of (loss, logits) trains all that the logits do, and an auxiliary loss less.
     trainable = {path: t for path, t in named_tensors(output) if t.requires_grad}
     scalars = {path: tensor for path, tensor in trainable.items() if not tensor.dim()}
     if not 0 < len(scalars) < len(trainable):
