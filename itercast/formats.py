@@ -123,15 +123,15 @@ FORMATS = {
     ),
     "profiler": Format(
         "a profiler trace",
-        is_set=_from("itercast_tracegen.importers.profiler:is_profiler_trace"),
-        read=_from("itercast_tracegen.importers.profiler:read_profiler_trace"),
+        is_set=_from("itercast_tracegen.importers.profiler.file_set:is_profiler_trace"),
+        read=_from("itercast_tracegen.importers.profiler.reader:read_profiler_trace"),
         read_options=("step",),
-        files=_from("itercast_tracegen.importers.profiler:profiler_files"),
+        files=_from("itercast_tracegen.importers.profiler.file_set:profiler_files"),
     ),
     "astra": Format(
         "an ASTRA-sim workload",
-        is_set=_from("itercast_tracegen.importers.astra_text:is_astra_workload"),
-        read=_from("itercast_tracegen.importers.astra_text:read_astra_workload"),
+        is_set=_from("itercast_tracegen.importers.astra_text.parser:is_astra_workload"),
+        read=_from("itercast_tracegen.importers.astra_text.iteration:read_astra_workload"),
     ),
     "onnx": Format(
         "an ONNX model",

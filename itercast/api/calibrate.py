@@ -10,9 +10,10 @@ from typing import Any
 from itercast.report.plain import counted, paragraph, sections, table, warning_lines
 from itercast_schemas.errors import ConfigError, inside
 from itercast_schemas.files import write_atomically
-from itercast_schemas.limits import MAX_RANKS
-from itercast_schemas.options import Count, FilePath, Option, Options, option, takes
+from itercast_schemas.options import FilePath, takes
 from itercast_schemas.units import format_bytes, format_seconds
+from itercast_simulator.calibration.logs import read_log
+from itercast_simulator.calibration.series import Hints, series_of
 from itercast_simulator.system.model import System
 from itercast_simulator.system_files.keys import DIMENSION_KEYS, SYSTEM_KEYS
 from itercast_simulator.system_files.loader import SystemOptions, SystemSource, load_system
@@ -85,13 +86,7 @@ class Calibration:
         )
 
 
-class CalibrateOptions(Options):
-    kind: str | None = option(Option("For logs that name no test.", "KIND"))
-    ranks: int | None = option(Count("For logs that list no devices.", most=MAX_RANKS))
-    ranks_per_node: int | None = option(Count("Default: the ranks of a host.", most=MAX_RANKS))
-
-
-OPTIONS = SystemOptions.only("overrides") | CalibrateOptions.table
+OPTIONS = SystemOptions.only("overrides") | Hints.table
 
 
 @takes(OPTIONS)
@@ -103,18 +98,10 @@ def calibrate(
     `kind` and `ranks` are for logs that do not give theirs. `ranks_per_node` says how many ranks
     shared the first dimension, where that is not the ranks of a host.
     """
-    from itercast_simulator.calibration.fit import (
-        figures_of,
-        fit,
-        predicted_times_s,
-        two_node_dimension,
-    )
-    from itercast_simulator.calibration.logs import read_log
-    from itercast_simulator.calibration.series import Hints, series_of
+    from itercast_simulator.calibration import fit  # It loads SciPy, which is slow.
 
     base = load_system(system, overrides=keywords.get("overrides"))
-    options = CalibrateOptions.of(keywords)
-    hints = Hints(options.kind, options.ranks, options.ranks_per_node)
+    hints = Hints.of(keywords)
     measured, warnings = [], list(base.warnings)
     for path in [logs] if isinstance(logs, str | os.PathLike) else logs:
         runs, notes = read_log(Path(path))
@@ -127,7 +114,7 @@ def calibrate(
     if not measured:
         raise ConfigError("name at least one log.")
     used = [series for series in measured if series.kind in _FITTED_KINDS] or measured
-    found = fit(base, used)
+    found = fit.fit(base, used)
     residuals = [
         Residual(
             source=series.source,
@@ -143,7 +130,7 @@ def calibrate(
         for size_bytes, measured_s, predicted_s in zip(
             series.sizes_bytes,
             series.times_s,
-            predicted_times_s(series, found.system),
+            fit.predicted_times_s(series, found.system),
             strict=True,
         )
     ]
@@ -152,12 +139,12 @@ def calibrate(
         f.path(base): written_value(keys[f.key].field, f.value(found.system))
         for f in found.uncertainty
     }
-    undetermined = [f.path(base) for f in figures_of(base) if f not in found.uncertainty]
+    undetermined = [f.path(base) for f in fit.figures_of(base) if f not in found.uncertainty]
     # nccl-tests runs one collective at a time.
     undetermined += (f"dimensions.{each.name}.contention" for each in base.dimensions)
     for index, dimension in enumerate(base.dimensions):
         crossing = [series for series in used if index in series.span.dimensions]
-        if crossing and all(two_node_dimension(series) == index for series in crossing):
+        if crossing and all(fit.two_node_dimension(series) == index for series in crossing):
             warnings.append(_TWO_NODES_ONLY.format(dimension.name))
     description = f"{base.name}, calibrated on {counted(len(used), 'run')} of nccl-tests"
     return Calibration(
@@ -188,17 +175,9 @@ def _fit_warnings(fitted: Mapping[str, Any], residuals: list[Residual]) -> list[
 
 def _residual_table(residuals: list[Residual]) -> str:
     first = residuals[0]
-    title = f"{first.source}: {first.kind} on {first.ranks:,} ranks" + ", not fitted" * (
-        not first.fitted
-    )
-    rows = [
-        (
-            format_bytes(r.bytes),
-            *map(format_seconds, (r.measured_s, r.predicted_s)),
-            f"{r.error:+.1%}",
-        )
-        for r in residuals
-    ]
-    return (
-        f"{paragraph(title)}\n{table([('Size', 'Measured', 'Predicted', 'Error'), *rows], '>>>>')}"
-    )
+    title = f"{first.source}: {first.kind} on {first.ranks:,} ranks"
+    rows = [("Size", "Measured", "Predicted", "Error")]
+    for each in residuals:
+        measured, predicted = format_seconds(each.measured_s), format_seconds(each.predicted_s)
+        rows.append((format_bytes(each.bytes), measured, predicted, f"{each.error:+.1%}"))
+    return paragraph(title if first.fitted else f"{title}, not fitted") + "\n" + table(rows, ">>>>")

@@ -8,19 +8,10 @@ from msgspec.structs import replace
 from itercast.chakra_export.deadlock_edges import Turns
 from itercast.chakra_export.replay import Exported
 from itercast.chakra_export.start_order import Ordering
-from itercast_schemas.nodes import (
-    Collective,
-    CollectiveKind,
-    Compute,
-    Cost,
-    Message,
-    Node,
-    OperatorKind,
-    Receive,
-    Send,
-)
+from itercast_schemas.nodes import Collective, CollectiveKind, Compute, Message, Node, Receive, Send
 from itercast_schemas.rank_files import RankNode
 from itercast_simulator.program.calls import Call
+from itercast_tracegen.costs import MEASURED
 
 # What ASTRA-sim lacks, each with the kind that takes the same time in our model.
 STAND_INS = {
@@ -31,7 +22,7 @@ STAND_INS = {
 }
 # Edges that pass through work without a node would otherwise multiply.
 _MOST_EDGES_PASSED_ON = 256
-_NO_WORK = Compute(id=0, name="wait", cost=Cost(kind=OperatorKind.OPAQUE), measured_s=0.0)
+_NO_WORK = Compute(id=0, name="wait", cost=MEASURED, measured_s=0.0)
 _Node = TypeVar("_Node", bound=Node)
 
 

@@ -13,9 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from itercast.runtime import agreement, internals
 from itercast.runtime.bucket_layout import BucketLayout, lay_out_buckets
 from itercast.runtime.hooks import Hooks
-from itercast.runtime.reducer import Reducer
+from itercast.runtime.reducer import Reducer, Streams, backend_for
 from itercast.runtime.replica import Replica
-from itercast.runtime.streams import Streams, backend_for
 from itercast_schemas.errors import ConfigError, ItercastError
 from itercast_schemas.name_lists import some_of
 from itercast_schemas.plan import Plan, load_plan

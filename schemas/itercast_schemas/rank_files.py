@@ -58,7 +58,9 @@ class RankFiles:
         next(records)
         self._pieces: list[bytes | tuple[bytes, Collective | Message]] = []
         try:
-            shared = [_header(source)]
+            header = chakra_pb2.GlobalMetadata.FromString(source.header)
+            header.version = CHAKRA_VERSION
+            shared = [framed(header.SerializeToString(deterministic=True))]
             if keep_metadata:
                 shared += _metadata(source, first_id=len(nodes))
             for each, plain in zip(nodes, records, strict=True):
@@ -85,12 +87,6 @@ class RankFiles:
             else framed(each[0] + _addresses(each[1], rank, groups, peers))
             for each in self._pieces
         )
-
-
-def _header(source: Graph) -> bytes:
-    header = chakra_pb2.GlobalMetadata.FromString(source.header)
-    header.version = CHAKRA_VERSION
-    return framed(header.SerializeToString(deterministic=True))
 
 
 def _metadata(source: Graph, first_id: int) -> list[bytes]:

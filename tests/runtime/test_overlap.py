@@ -21,7 +21,7 @@ from runtime_cases import (
 
 import itercast
 from itercast.runtime import agreement
-from itercast.runtime.streams import Streams
+from itercast.runtime.reducer import Streams
 from itercast_schemas.plan import Launch
 from itercast_workloads.registry import WORKLOADS
 from small_traces import at_peaks

@@ -6,6 +6,9 @@ from msgspec.structs import replace
 
 from itercast_schemas.nodes import Cost, OperatorKind, Shape
 
+MEASURED = Cost(kind=OperatorKind.OPAQUE)
+"""Of a node that has only a measured time."""
+
 
 def matmul(batch: int, m: int, n: int, k: int, dtype: str, moved_bytes: int) -> Cost:
     """`batch` products of an m x k by a k x n matrix. Each operand's gradient costs the same."""

@@ -1,5 +1,7 @@
 """A translator in the style of GNMT (Wu et al., 2016), with dot-product attention at the top."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,9 +9,7 @@ from torch import Tensor, nn
 from itercast_workloads.language import SequenceModel, embedding_table, token_example, token_loss
 from itercast_workloads.workload import Example
 
-
-def _lstm(inputs: int, hidden: int, *, bidirectional: bool = False) -> nn.LSTM:
-    return nn.LSTM(inputs, hidden, batch_first=True, bidirectional=bidirectional)
+_lstm = partial(nn.LSTM, batch_first=True)
 
 
 def _run_stack(layers: nn.ModuleList, x: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Inception-v4 (Szegedy et al., 2017), without an auxiliary classifier."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -7,6 +9,9 @@ from itercast_workloads.vision import ConvNorm, Size2d, classifier_example
 from itercast_workloads.workload import Example
 
 _ROW3, _COLUMN3, _ROW7, _COLUMN7 = (1, 3), (3, 1), (1, 7), (7, 1)
+_trim = partial(ConvNorm, kernel=3, pad=False)
+_halve = partial(_trim, stride=2)
+_halve_by_pooling = partial(nn.MaxPool2d, 3, stride=2)
 
 
 class Branches(nn.Module):
@@ -28,18 +33,6 @@ def _chain(channels: int, *steps: tuple[int, Size2d]) -> nn.Sequential:
         chain.append(ConvNorm(channels, outputs, kernel))
         channels = outputs
     return chain
-
-
-def _trim(inputs: int, outputs: int) -> nn.Module:
-    return ConvNorm(inputs, outputs, 3, pad=False)
-
-
-def _halve(inputs: int, outputs: int) -> nn.Module:
-    return ConvNorm(inputs, outputs, 3, stride=2, pad=False)
-
-
-def _halve_by_pooling() -> nn.Module:
-    return nn.MaxPool2d(3, stride=2)
 
 
 def _averaged(inputs: int, outputs: int) -> nn.Module:

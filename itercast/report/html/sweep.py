@@ -8,10 +8,9 @@ from pathlib import Path
 from itercast.report.html.markup import element, note, section, table
 from itercast.report.html.page import inputs_section, plot, write_page
 from itercast.report.plain import printable
-from itercast.report.sweeps import point_rows
 from itercast.sweeps.grid import Grid
 from itercast.sweeps.points import Job, Row
-from itercast.sweeps.summary import Sweep, headline
+from itercast.sweeps.summary import Sweep, headline, point_rows
 
 _MOST_POINTS = 50_000
 # Label, factor, and whether more is better.

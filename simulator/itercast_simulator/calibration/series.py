@@ -5,7 +5,9 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from itercast_schemas.errors import ConfigError, unknown_name
+from itercast_schemas.limits import MAX_RANKS
 from itercast_schemas.nodes import CollectiveKind
+from itercast_schemas.options import Count, Option, Options, option
 from itercast_simulator.calibration.logs import LoggedRun, Row
 from itercast_simulator.network.span import Span
 from itercast_simulator.system.model import System, resized
@@ -35,13 +37,12 @@ class Series:
         return None if self.kind == SEND_RECEIVE else CollectiveKind(self.kind)
 
 
-@dataclass(frozen=True)
-class Hints:
+class Hints(Options):
     """What the user says of logs that do not tell."""
 
-    kind: str | None = None
-    ranks: int | None = None
-    ranks_per_node: int | None = None
+    kind: str | None = option(Option("For logs that name no test.", "KIND"))
+    ranks: int | None = option(Count("For logs that list no devices.", most=MAX_RANKS))
+    ranks_per_node: int | None = option(Count("Default: the ranks of a host.", most=MAX_RANKS))
 
 
 def series_of(run: LoggedRun, system: System, hints: Hints) -> tuple[Series, list[str]]:

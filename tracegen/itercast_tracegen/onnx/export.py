@@ -14,16 +14,19 @@ from itercast_tracegen.onnx.cost_rules.operators import has_rule
 from itercast_tracegen.onnx.forward_graph.shape_pass import ShapePass
 from itercast_tracegen.onnx.forward_graph.size_check import check_size
 from itercast_tracegen.onnx.fused_patterns import join_attention, join_kernels
-from itercast_tracegen.onnx.gradient_paths import spread_from_parameters
 from itercast_tracegen.onnx.inputs import BoundInputs, bind_inputs
 from itercast_tracegen.onnx.layers import name_layers_after_weights
 from itercast_tracegen.onnx.model_file import load_model
 from itercast_tracegen.onnx.program import Binding, Op, Value, needed_ops
 from itercast_tracegen.onnx.quantization import check_trainable
-from itercast_tracegen.onnx.training_graph import TrainingStep, in_order_of_need
+from itercast_tracegen.onnx.training_graph import (
+    TrainingStep,
+    in_order_of_need,
+    spread_from_parameters,
+)
+from itercast_tracegen.onnx.weights.derived import read_weights_in_place
 from itercast_tracegen.onnx.weights.lossy_exports import lossy_export_warnings
 from itercast_tracegen.onnx.weights.parameters import Weights, find_weights
-from itercast_tracegen.onnx.weights.views import read_weights_in_place
 from itercast_tracegen.optimizers import DEFAULT_OPTIMIZER
 from itercast_tracegen.options import ExportOptions, Progress
 
@@ -69,7 +72,12 @@ def _trace(path: Path, options: ExportOptions, progress: Progress) -> Trace:
         *_uncosted(ops),
     ]
     if not losses:
-        raise ExportError(" ".join([_why_nothing_trains(weights, options), *warnings]))
+        why = "no gradient of the outputs reaches a weight."
+        if not weights.uses:
+            why = "the file stores no floating-point weights; inputs do not count."
+        elif options.freeze:
+            why = "--freeze covers every parameter that the loss depends on."
+        raise ExportError(" ".join([f"nothing to train: {why}", *warnings]))
     results = list(outputs.values())
     ops = _fuse_attention(ops, results, options, warnings)
     warnings += mark_causal(ops, path.parent, shapes.opsets)
@@ -113,14 +121,6 @@ def _choose_losses(outputs: Mapping[str, Value], asked: object) -> dict[str, Val
         return {"loss": floats["loss"]}
     scalars = {name: value for name, value in floats.items() if not value.shape}
     return scalars if len(scalars) == 1 else floats
-
-
-def _why_nothing_trains(weights: Weights, options: ExportOptions) -> str:
-    if not weights.uses:
-        return "nothing to train: the file stores no floating-point weights; inputs do not count."
-    if options.freeze:
-        return "nothing to train: --freeze covers every parameter that the loss depends on."
-    return "nothing to train: no gradient of the outputs reaches a weight."
 
 
 def _uncosted(ops: list[Op]) -> Iterator[str]:

@@ -8,21 +8,12 @@ from msgspec.structs import replace
 from itercast_schemas.errors import TraceError, inside
 from itercast_schemas.files import read_text
 from itercast_schemas.limits import MAX_RECORD_BYTES
-from itercast_schemas.nodes import (
-    Collective,
-    CollectiveKind,
-    Compute,
-    Cost,
-    Gradient,
-    Node,
-    OperatorKind,
-    Phase,
-)
+from itercast_schemas.nodes import Collective, CollectiveKind, Compute, Gradient, Node, Phase
 from itercast_schemas.trace import Graph, Lane, Provenance, Trace
+from itercast_tracegen.costs import MEASURED
 from itercast_tracegen.importers.astra_text import parallelisms
 from itercast_tracegen.importers.astra_text.parser import Layer, Pass, Workload, parse_workload
 
-_MEASURED = Cost(kind=OperatorKind.OPAQUE)
 # A layer's delay follows each of its collectives, and does not hold up other layers' compute.
 _LANES = (Lane("device"), Lane("delays", is_host=True), Lane("updates", is_host=True))
 _DEVICE, _DELAYS, _UPDATES = range(3)
@@ -184,7 +175,7 @@ class _Iteration:
             phase=phase,
             origin=self._forward_of[layer.name] if phase is Phase.BACKWARD else None,
             measured_s=time_s,
-            cost=_MEASURED,
+            cost=MEASURED,
             lane=lane,
         )
         self._nodes.append(node)

@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from itercast_schemas.errors import ExportError, inside
 from itercast_schemas.files import read_text
-from itercast_schemas.nodes import Collective, Cost, OperatorKind, Phase, TensorRole
+from itercast_schemas.nodes import Collective, Phase, TensorRole
 from itercast_schemas.trace import Graph, Provenance, Trace
 from itercast_tracegen.builder import GraphBuilder
+from itercast_tracegen.costs import MEASURED
 from itercast_tracegen.importers.layer_table.rows import LayerRow, read_layer_rows
 
 _MAX_FILE_BYTES = 256 * 2**20
-_MEASURED = Cost(kind=OperatorKind.OPAQUE)
 # A table gives bytes and no dtypes. Tensors are built as bytes, and lose that dtype at the end.
 _BYTE = "uint8"
 # An output of unknown size takes no memory, but no pipeline may send it. The provenance lists them.
@@ -53,7 +53,7 @@ def _graph_of(layers: list[LayerRow]) -> Graph:
     ) -> None:
         node = builder.add_compute(
             phase.value,
-            _MEASURED,
+            MEASURED,
             layer=layer.name,
             phase=phase,
             reads=reads,
@@ -88,12 +88,12 @@ def _add_updates(builder: GraphBuilder, layers: list[LayerRow]) -> None:
     for layer in layers:
         if layer.name in reductions:
             builder.add_update(
-                reductions[layer.name], "update", _MEASURED, measured_s=layer.update_s
+                reductions[layer.name], "update", MEASURED, measured_s=layer.update_s
             )
         elif layer.update_s:
             builder.add_compute(
                 "update",
-                _MEASURED,
+                MEASURED,
                 layer=layer.name,
                 phase=Phase.OPTIMIZER,
                 measured_s=layer.update_s,

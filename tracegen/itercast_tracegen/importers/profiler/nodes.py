@@ -3,23 +3,11 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from itercast_schemas.nodes import (
-    Collective,
-    Compute,
-    Cost,
-    Gradient,
-    Node,
-    OperatorKind,
-    Peer,
-    Phase,
-    Receive,
-    Send,
-)
+from itercast_schemas.nodes import Collective, Compute, Gradient, Node, Peer, Phase, Receive, Send
 from itercast_schemas.trace import Graph, Lane
+from itercast_tracegen.costs import MEASURED
 from itercast_tracegen.importers.profiler.calls import Direction, Exchange
 from itercast_tracegen.importers.profiler.layout import RANK_AXIS
-
-_MEASURED = Cost(kind=OperatorKind.OPAQUE)
 
 
 class Done(NamedTuple):
@@ -47,7 +35,7 @@ class Nodes:
     ) -> Done:
         start_us, end_us = span_us
         place = self._lanes.setdefault(lane, len(self._lanes))
-        self._add(Compute, name, deps, end_us - start_us, layer=layer, cost=_MEASURED, lane=place)
+        self._add(Compute, name, deps, end_us - start_us, layer=layer, cost=MEASURED, lane=place)
         return Done(len(self._nodes) - 1, end_us)
 
     def delay(

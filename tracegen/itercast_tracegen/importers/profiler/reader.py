@@ -21,14 +21,15 @@ from itercast_tracegen.importers.profiler.steps import Profile, RankStep, choose
 _NOTABLE_SHARE = 0.01
 
 
-def read(path: Path, wanted_step: int | None) -> Trace:
+def read_profiler_trace(path: Path, *, step: int | None = None) -> Trace:
+    """One step of a file, or of the files in a folder or under a prefix: by default a typical."""
     files = profiler_files(path)
     if not files:
         raise TraceError(f"{path}: holds no trace of the PyTorch profiler.")
     budget = Budget(limits.MAX_UNPACKED_BYTES, limits.MAX_NODES)
     profiles = [Profile(read_recording(file, budget)) for file in files]
     ranks = _by_rank_and_step(profiles)
-    number, warnings = choose_step(ranks, wanted_step, str(path))
+    number, warnings = choose_step(ranks, step, str(path))
     steps = [RankStep(rank, own[number], own[number].marks[number]) for rank, own in ranks.items()]
     world_size = _world_size(steps, path)
     steps, layout, layout_warnings = arrange(steps, world_size)
@@ -200,6 +201,6 @@ def _dependency_warnings(builders: list[GraphBuilder], recorded_us: float) -> It
     unexplained_us = max(each.streams.unexplained_us for each in builders)
     if unexplained_us > _NOTABLE_SHARE * recorded_us:
         yield (
-            f"Kernels started late by {unexplained_us / 1000:,.1f} ms in all, for no reason that "
-            "the trace shows. These delays stay the same on any system."
+            f"Kernels started late by {unexplained_us / 1000:,.1f} ms in all, and the profile does "
+            "not say why. These delays stay the same on any system."
         )

@@ -1,7 +1,7 @@
-"""Traces the tensors that torch's exporters put in a parameter's place back to the parameter."""
+"""Traces the tensors that exporters put in a parameter's place back to the parameter."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,15 +9,17 @@ import numpy as np
 import onnx
 
 from itercast_schemas.nodes import TensorRole
+from itercast_tracegen.onnx.cost_rules.operators import JOINED_WEIGHTS, RESHAPES
 from itercast_tracegen.onnx.layers import is_anonymous, is_one_module
 from itercast_tracegen.onnx.model_file import read_tensor
-from itercast_tracegen.onnx.program import Op, Value, consumers_of
+from itercast_tracegen.onnx.program import Op, Value, consumers_of, needed_ops
 
 _SOURCES_KEY = "pkg.onnxscript.optimizer.folded_from"
 # A result is named after its torch operator, or val_N inside one. These keep every element.
 _KEEPS_ELEMENTS = re.compile(
     r"(val|view|reshape|flatten|t|numpy_t|transpose|permute|(un)?squeeze|clone|to|_to_copy)(_\d+)?"
 )
+_REORDERING = RESHAPES | {"Transpose", "Cast", "Slice", "Split", "Concat"}
 
 
 @dataclass
@@ -121,3 +123,43 @@ def _same_elements(first: Value, second: Value, folder: Path) -> bool:
 def _is_zeros_or_ones(value: Value, folder: Path) -> bool:
     content = read_tensor(value.stored, folder) if value.stored is not None else None
     return content is not None and bool((content == 0).all() or (content == 1).all())
+
+
+def read_weights_in_place(ops: list[Op], outputs: list[Value]) -> list[Op]:
+    """Turns each value that holds whole weights, and nothing else, into a view of them.
+
+    Exporters cut and join weights to suit an operator's layout, such as the gate order of an LSTM.
+    A mere part of a weight stays as it is, because its gradient must be padded to the whole.
+    """
+    contents: dict[Value, Counter[Value]] = {}
+    rewritten = []
+    for op in ops:
+        contents.update(_contents_of_results(op, contents))
+        held = contents.get(op.result) if len(op.results) == 1 else None
+        if held and all(count == weight.elements for weight, count in held.items()):
+            view = "Identity" if len(held) == 1 else JOINED_WEIGHTS
+            rewritten.append(Op(view, tuple(held), op.outputs, {}, op.layer))
+        else:
+            rewritten.append(op)
+    return needed_ops(rewritten, outputs)
+
+
+def _contents_of_results(
+    op: Op, contents: dict[Value, Counter[Value]]
+) -> dict[Value, Counter[Value]]:
+    """How many elements of which weights each result holds, if it holds nothing else."""
+    if op.type not in _REORDERING:
+        return {}
+    held = Counter[Value]()
+    for source in op.operands if op.type == "Concat" else op.operands[:1]:
+        if source.dtype != op.result.dtype:
+            return {}
+        if source.role is TensorRole.PARAMETER or source.stored is not None:
+            held[source] += source.elements
+        elif source in contents:
+            held += contents[source]
+        else:
+            return {}
+    if len(held) == 1:
+        return {result: Counter(dict.fromkeys(held, result.elements)) for result in op.results}
+    return {op.result: held} if op.result.elements == held.total() else {}

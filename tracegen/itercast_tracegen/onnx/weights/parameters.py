@@ -12,10 +12,10 @@ from itercast_schemas.errors import ConfigError
 from itercast_schemas.name_lists import some_of
 from itercast_schemas.nodes import TensorRole
 from itercast_tracegen.onnx.cost_rules.operators import FAKE_QUANTIZE, RESHAPES
-from itercast_tracegen.onnx.gradient_paths import reached_from
 from itercast_tracegen.onnx.layers import is_anonymous
 from itercast_tracegen.onnx.model_file import read_tensor
 from itercast_tracegen.onnx.program import Op, Value, consumers_of
+from itercast_tracegen.onnx.training_graph import reached_from
 from itercast_tracegen.onnx.weights.derived import FoldedWeights, restore_folded, restore_merged
 from itercast_tracegen.onnx.weights.evidence import ParameterEvidence, Use, is_named_like_a_weight
 from itercast_tracegen.onnx.weights.ties import TiedWeights

@@ -1,4 +1,4 @@
-"""Records collectives and messages in the place of running them."""
+"""Records collectives and messages in the place of running them, and the streams around them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -9,17 +9,20 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch.cpu import Event, Stream
 
 from itercast_schemas.nodes import CollectiveKind, OperatorKind
 from itercast_tracegen import costs
 from itercast_tracegen.pytorch.distributed import internals, operators
 from itercast_tracegen.pytorch.distributed.operators import Signature
 from itercast_tracegen.pytorch.operators import Call
+from itercast_tracegen.pytorch.process_state import watching
 from itercast_tracegen.pytorch.recording.events import (
     Allocation,
     Communicator,
     Exchange,
     Recording,
+    StreamMark,
     Wait,
 )
 from itercast_tracegen.pytorch.recording.recorder import Recorder
@@ -178,3 +181,51 @@ def level_all_to_alls(recordings: Iterable[Recording]) -> list[str]:
         for each in same:
             each.size_bytes = largest_bytes
     return [_UNEVEN] if uneven else []
+
+
+class StreamRecorder:
+    """Follows the streams, events and resized storages through which FSDP overlaps and frees.
+
+    On the CPU, torch's streams and events do nothing. Here they note what a GPU's would enforce.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._events = recorder.recording.events
+        self._recorder = recorder
+        self._numbers: dict[Stream, int] = {torch.cpu.current_stream(): 0}
+        self._marks: dict[Event, StreamMark] = {}
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        def note_resize(storage: torch.UntypedStorage, size_bytes: int) -> None:
+            if size_bytes == 0:
+                self._recorder.note_emptied(storage)
+
+        with (
+            patch.object(self._recorder, "current_stream", self._number),
+            watching(torch.UntypedStorage, "resize_", note_resize),
+            patch.multiple(
+                Stream,
+                record_event=lambda stream: self._record(Event(), stream),
+                wait_event=lambda stream, event: self._wait(event, stream),
+                wait_stream=lambda us, them: self._wait(self._record(Event(), them), us),
+            ),
+            patch.multiple(
+                Event,
+                record=lambda event, stream=None: self._record(event, stream) and None,
+                wait=lambda event, stream=None: self._wait(event, stream),
+            ),
+        ):
+            yield
+
+    def _number(self, stream: Stream | None = None) -> int:
+        return self._numbers.setdefault(stream or torch.cpu.current_stream(), len(self._numbers))
+
+    def _record(self, event: Event, stream: Stream | None) -> Event:
+        self._marks[event] = StreamMark(self._number(stream))
+        self._events.append(self._marks[event])
+        return event
+
+    def _wait(self, event: Event, stream: Stream | None) -> None:
+        if event in self._marks:
+            self._events.append(Wait(self._number(stream), self._marks[event]))

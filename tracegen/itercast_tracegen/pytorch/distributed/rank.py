@@ -12,8 +12,7 @@ from torch.distributed.tensor import DTensor
 from itercast_schemas.errors import ExportError
 from itercast_tracegen.pytorch import internals as torch_internals
 from itercast_tracegen.pytorch.distributed import dtensors, internals
-from itercast_tracegen.pytorch.distributed.collectives import ExchangeRecorder
-from itercast_tracegen.pytorch.distributed.streams import StreamRecorder
+from itercast_tracegen.pytorch.distributed.collectives import ExchangeRecorder, StreamRecorder
 from itercast_tracegen.pytorch.gpu_kernels.attention import ATTENTION
 from itercast_tracegen.pytorch.gpu_kernels.replacements import RMS_NORM
 from itercast_tracegen.pytorch.model.borrowed_module import matching

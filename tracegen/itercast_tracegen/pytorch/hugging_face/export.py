@@ -57,9 +57,15 @@ def trace_hugging_face(
         inferred = InferredInputs(model_class, config, options)
         inputs = inferred.inputs()
 
+    dtype = TORCH_DTYPES[options.dtype] if options.dtype else config.dtype
+    if options.autocast or not dtype:
+        dtype = torch.float32
+
     def factory() -> tuple[torch.nn.Module, dict[str, Any]]:
-        model = model_class._from_config(copy.deepcopy(config), dtype=_dtype(config, options))
-        if not (options.attention or config.output_attentions) and _has_only_eager_attention(model):
+        model = model_class._from_config(copy.deepcopy(config), dtype=dtype)
+        has_attention = any("Attention" in type(part).__name__ for part in model.modules())
+        is_eager = has_attention and model.config._attn_implementation == "eager"
+        if is_eager and not (options.attention or config.output_attentions):
             warnings.append(
                 f"{model_class.__name__} has no fused attention, so it is traced eager."
             )
@@ -231,14 +237,3 @@ def _prepare_for_training(config: Any, options: ExportOptions) -> list[str]:
             "as trainable floats. For adapters on frozen weights, build the model in a factory."
         )
     return warnings
-
-
-def _dtype(config: Any, options: ExportOptions) -> Any:
-    if options.autocast:
-        return torch.float32
-    return TORCH_DTYPES[options.dtype] if options.dtype else config.dtype or torch.float32
-
-
-def _has_only_eager_attention(model: Any) -> bool:
-    has_attention = any("Attention" in type(part).__name__ for part in model.modules())
-    return has_attention and model.config._attn_implementation == "eager"
