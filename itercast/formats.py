@@ -15,8 +15,9 @@ from itercast_schemas.errors import ItercastError, unknown_name
 from itercast_schemas.etz import ZIP_SIGNATURE, read_etz, write_etz
 from itercast_schemas.file_kinds import FileKind
 from itercast_schemas.files import check_kind, check_output, read_start
-from itercast_schemas.options import Count, File, FilePath, Options, option
+from itercast_schemas.options import Count, File, FilePath, Keywords, Options, option
 from itercast_schemas.trace import Trace
+from itercast_simulator.system.model import System
 
 HUGGING_FACE_PREFIX = "hf:"
 _FACTORY = re.compile(r"(.+\.py|[^\W\d][\w.]*):[^\W\d][\w.]*")
@@ -48,6 +49,15 @@ def _replacing(kind: FileKind | None) -> Callable[..., None]:
         check_kind(path, kind)
 
     return check
+
+
+class Conversion(NamedTuple):
+    """What `convert` tells the writer of a format."""
+
+    original: Trace
+    """Before --anonymize."""
+    system: System | None
+    keywords: Keywords
 
 
 class Format(NamedTuple):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import networkx
 
-from itercast.conversion import Conversion
+from itercast.formats import Conversion
 from itercast.report.plain import printable
 from itercast.trace import Trace as PublicTrace
 from itercast_schemas.files import write_atomically

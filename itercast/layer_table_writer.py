@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from itercast.conversion import Conversion
+from itercast.formats import Conversion
 from itercast.report.plain import printable
 from itercast_schemas.files import write_atomically
 from itercast_schemas.nodes import Collective, Compute, Phase, TensorRole

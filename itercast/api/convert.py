@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from itercast.conversion import Conversion
-from itercast.formats import FORMATS
+from itercast.formats import FORMATS, Conversion
 from itercast.sources import READ_OPTIONS, TraceSource, input_files, read_trace
 from itercast_schemas.anonymizer import anonymized
 from itercast_schemas.errors import ConfigError, unknown_name

@@ -13,7 +13,7 @@ from itercast.chakra_export.folder import write_folder
 from itercast.chakra_export.rank_nodes import Unrolled
 from itercast.chakra_export.replay import Exported, check_node_count, policy_for, replay
 from itercast.chakra_export.start_order import Ordering
-from itercast.conversion import Conversion
+from itercast.formats import Conversion
 from itercast_schemas.errors import ConfigError
 from itercast_schemas.limits import MAX_UNPACKED_BYTES
 from itercast_schemas.rank_files import RankFiles
@@ -69,8 +69,10 @@ def write_chakra(trace: Trace, folder: Path, conversion: Conversion) -> list[str
         *caveats.network_caveats(replayed, system),
         *caveats.node_caveats(classes, keep_metadata),
     ]
+    # Numbered from 1, since ASTRA-sim takes 0 for all ranks.
+    members = (f'  "{n}": {list(each.members)}' for n, each in enumerate(groups, start=1))
     texts = {
-        names.GROUPS: _groups_text(groups),
+        names.GROUPS: "{\n" + ",\n".join(members) + "\n}\n",
         names.NETWORK: configuration.network,
         names.SYSTEM: configuration.system,
         names.REMOTE_MEMORY: json.dumps({"memory-type": "NO_MEMORY_EXPANSION"}) + "\n",
@@ -91,12 +93,6 @@ def _groups(replayed: Exported) -> list[Communicator]:
         if each.group in talking and len(each.members) > 1
     }
     return [instances[number] for number in sorted(instances)]
-
-
-def _groups_text(groups: Sequence[Communicator]) -> str:
-    """Numbered from 1, since ASTRA-sim takes 0 for all ranks."""
-    lines = (f'  "{n}": {list(each.members)}' for n, each in enumerate(groups, start=1))
-    return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
 def _rank_files(

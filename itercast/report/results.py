@@ -94,11 +94,13 @@ def comparison_rows(
 
 
 def comparison_legend(results: Sequence[IterationFigures], reference: IterationFigures) -> str:
+    tighter_s = _tighter_bound_s(reference)
+    tighter = f" ({format_seconds(tighter_s)} if iterations do not overlap)" if tighter_s else ""
     return (
         "Exposed: communication that compute does not hide. Coll.: collectives. Util.: "
         f"utilization of {'/'.join(use.name for use in reference.dimensions)} over the iteration. "
         f"Speed-up: over {reference.fusion} with {reference.scheduler}. "
-        f"Gap: above the lower bound of {_bounds(reference)}."
+        f"Gap: above the lower bound of {format_seconds(reference.lower_bound_s)}{tighter}."
     )
 
 
@@ -160,12 +162,6 @@ def _tighter_bound_s(result: IterationFigures) -> float | None:
     """The bound without overlap, where it says more than the general one."""
     bound_s = result.lower_bound_without_overlap_s
     return bound_s if format_seconds(bound_s) != format_seconds(result.lower_bound_s) else None
-
-
-def _bounds(result: IterationFigures) -> str:
-    tighter_s = _tighter_bound_s(result)
-    tighter = f" ({format_seconds(tighter_s)} if iterations do not overlap)" if tighter_s else ""
-    return format_seconds(result.lower_bound_s) + tighter
 
 
 def compute_source(result: IterationFigures) -> str:

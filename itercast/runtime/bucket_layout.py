@@ -38,7 +38,10 @@ def lay_out_buckets(
     plan: Plan, replica: Replica, grad_dtype: torch.dtype | str | None
 ) -> BucketLayout:
     _check_runnable(plan)
-    maker = _BucketMaker(replica, _as_dtype(grad_dtype))
+    sent_as = next((t for name, t in _GRAD_DTYPES.items() if grad_dtype in (name, t)), None)
+    if grad_dtype is not None and sent_as is None:
+        raise ConfigError(unknown_name("grad_dtype", grad_dtype, _GRAD_DTYPES))
+    maker = _BucketMaker(replica, sent_as)
     planned = []
     stream = -1
     for number, entry in enumerate(plan.buckets):
@@ -74,15 +77,6 @@ def _beyond_data_parallelism(bucket: PlannedBucket) -> str | None:
         return f"is reduced for micro-batch {bucket.micro_batch} alone"
     if bucket.kind is CollectiveKind.REDUCE_SCATTER:
         return "is reduce-scattered, as under ZeRO"
-    return None
-
-
-def _as_dtype(grad_dtype: torch.dtype | str | None) -> torch.dtype | None:
-    for name, dtype in _GRAD_DTYPES.items():
-        if grad_dtype in (name, dtype):
-            return dtype
-    if grad_dtype is not None:
-        raise ConfigError(unknown_name("grad_dtype", grad_dtype, _GRAD_DTYPES))
     return None
 
 

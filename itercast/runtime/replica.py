@@ -23,7 +23,11 @@ class Replica:
         self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
         if not self.trainable:
             raise ConfigError("the model has no trainable parameter, so nothing is to be averaged.")
-        self.device = _only_device(self.tensors())
+        devices = {each.device: name for name, each in self.tensors().items()}
+        if len(devices) > 1:
+            places = " and ".join(f"{name} on {device}" for device, name in devices.items())
+            raise ConfigError(f"the model has {places}. The runtime needs it on one device a rank.")
+        (self.device,) = devices
         self.sparse = _sparse_tables(model, self.trainable)
         self._forms = {name: _form(each) for name, each in self.trainable.items()}
 
@@ -79,14 +83,6 @@ def _check_module(model: object) -> None:
                 f"{name} is a sharded, quantized or sparse tensor. The runtime needs a whole "
                 "copy of the model on every rank, in plain tensors."
             )
-
-
-def _only_device(tensors: dict[str, Tensor]) -> torch.device:
-    devices = {each.device: name for name, each in tensors.items()}
-    if len(devices) > 1:
-        places = " and ".join(f"{name} on {device}" for device, name in devices.items())
-        raise ConfigError(f"the model has {places}. The runtime needs it on one device a rank.")
-    return next(iter(devices))
 
 
 def _sparse_tables(model: nn.Module, trainable: dict[str, nn.Parameter]) -> set[str]:

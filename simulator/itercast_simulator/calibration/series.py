@@ -53,14 +53,21 @@ def series_of(run: LoggedRun, system: System, hints: Hints) -> tuple[Series, lis
     listed = max(run.host_of_rank, default=-1) + 1
     if listed != len(run.host_of_rank):
         raise ConfigError(f"its device list has {len(run.host_of_rank)} of {listed} ranks.")
-    kind = _kind(run, row, listed or hints.ranks, hints, warnings)
-    ranks = listed or hints.ranks or _ranks_from_bandwidths(kind, row)
+    given = listed or hints.ranks
+    kind = _kind(run, row, given, hints, warnings)
+    fitting = [given] if given else [n for n in range(2, 4097) if _fits(kind, n, row)]
+    if len(fitting) != 1:
+        raise ConfigError("it lists no devices, and its figures do not tell how many. Add --ranks.")
+    (ranks,) = fitting
     if not _fits(kind, ranks, row):
         raise ConfigError(
             f"its bus bandwidth is not that of {kind} on {ranks} ranks. Is it another "
             "collective, or a run that was split into groups?"
         )
-    per_node = hints.ranks_per_node or _ranks_per_host(run)
+    counts = set(Counter(run.host_of_rank.values()).values())
+    if len(counts) > 1 and not hints.ranks_per_node:
+        raise ConfigError(f"its nodes have different numbers of ranks: {sorted(counts)}.")
+    per_node = hints.ranks_per_node or min(counts, default=None)
     if not listed:
         spread = "" if per_node else ", filling whole nodes"
         warnings.append(f"{run.source} lists no devices. It is taken as {ranks} ranks{spread}.")
@@ -118,19 +125,6 @@ def _ratio_range(row: Row) -> tuple[float, float]:
 def _fits(kind: str, ranks: int, row: Row) -> bool:
     low, high = _ratio_range(row)
     return low <= _bus_ratio(kind, ranks) <= high
-
-
-def _ranks_from_bandwidths(kind: str, row: Row) -> int:
-    fitting = [ranks for ranks in range(2, 4097) if _fits(kind, ranks, row)]
-    if len(fitting) != 1:
-        raise ConfigError("it lists no devices, and its figures do not tell how many. Add --ranks.")
-    return fitting[0]
-
-
-def _ranks_per_host(run: LoggedRun) -> int | None:
-    if len(counts := set(Counter(run.host_of_rank.values()).values())) > 1:
-        raise ConfigError(f"its nodes have different numbers of ranks: {sorted(counts)}.")
-    return min(counts, default=None)
 
 
 def _span(system: System, ranks: int, per_node: int | None) -> Span:

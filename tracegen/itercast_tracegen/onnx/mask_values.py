@@ -51,17 +51,13 @@ class MaskValues:
         if (key := (value, positions.tobytes())) not in self._known:
             found = self._find(value, positions, depth + 1) if positions.size else positions
             if found is None:
-                found = self._guess(value, positions)
+                self.guessed.append((value, positions))
+                places: Array = positions % (value.shape or (1,))[-1]
+                is_position = value.role is TensorRole.INPUT and "position" in value.name
+                found = places if is_position else np.asarray(places * self._padded == 0)
             with np.errstate(all="ignore"):
                 self._known[key] = found.astype(helper.tensor_dtype_to_np_dtype(value.elem_type))
         return self._known[key]
-
-    def _guess(self, value: Value, positions: Array) -> Array:
-        self.guessed.append((value, positions))
-        places: Array = positions % (value.shape or (1,))[-1]
-        if value.role is TensorRole.INPUT and "position" in value.name:
-            return places
-        return np.asarray(places * self._padded == 0)
 
     def _find(self, value: Value, positions: Array, depth: int) -> Array | None:
         content, op = value.data, value.producer

@@ -54,19 +54,16 @@ def _resolved_options(step: Step, recording: Recording) -> dict[str, str]:
     }
     if (dtype := autocast_dtype(options)) is not None:
         resolved["autocast"] = dtype_name(dtype)
-    if options.tp_plan is not None:
-        resolved["tp_plan"] = _styles_text(options.tp_plan)
+    if isinstance(styles := options.tp_plan, Mapping):
+        named = {key: s if isinstance(s, str) else type(s).__name__ for key, s in styles.items()}
+        resolved["tp_plan"] = named
+    elif styles is not None:
+        resolved["tp_plan"] = Path(styles).name if isinstance(styles, str) else styles
     # The parallel layout records these.
     resolved = {name: value for name, value in resolved.items() if name not in ("tp", "ep")}
     if isinstance(options.loss, str):
         resolved["loss"] = Path(options.loss).name
     return {name: option_text(value) for name, value in sorted(resolved.items())}
-
-
-def _styles_text(styles: Any) -> Any:
-    if isinstance(styles, Mapping):
-        return {key: s if isinstance(s, str) else type(s).__name__ for key, s in styles.items()}
-    return Path(styles).name if isinstance(styles, str) else styles
 
 
 def _batch_size(step: Step) -> tuple[int | None, int | None]:

@@ -98,7 +98,11 @@ class _ColumnProducts(torch.autograd.Function):
         tokens, gathering = x.flatten(0, 1), None
         if ctx.region.sequence_parallel and any(for_weights):
             tokens, gathering = _start_gather(ctx.region.team, tokens)
-        partial = _sum_of_products(gradients, weights) if ctx.needs_input_grad[1] else None
+        partial = None
+        if ctx.needs_input_grad[1]:
+            partial = gradients[0] @ weights[0]
+            for gradient, weight in zip(gradients[1:], weights[1:], strict=True):
+                partial.addmm_(gradient, weight)
         if gathering is not None:
             gathering.wait()
         summed, summing = (None, None) if partial is None else _start_sum(ctx.region, partial)
@@ -109,13 +113,6 @@ class _ColumnProducts(torch.autograd.Function):
         if summing is not None:
             summing.wait()
         return None, None if summed is None else summed.view_as(x), *results
-
-
-def _sum_of_products(gradients: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
-    total = gradients[0] @ weights[0]
-    for gradient, weight in zip(gradients[1:], weights[1:], strict=True):
-        total.addmm_(gradient, weight)
-    return total
 
 
 def _start_gather(team: Team, part: Tensor) -> tuple[Tensor, Any]:

@@ -50,8 +50,13 @@ class _Iteration:
     def build(self) -> tuple[Node, ...]:
         parallelism = self._workload.parallelism
         if parallelism == parallelisms.MICRO:
-            return self._collectives_only()
-        if parallelism == parallelisms.DATA or parallelism in parallelisms.DLRM:
+            for layer in self._layers:
+                self._collective(layer, "weight_gradient", layer.groups.gradients, Phase.BACKWARD)
+            if not self._nodes:
+                raise TraceError(
+                    "MICRO runs only weight-gradient collectives, and the file has none."
+                )
+        elif parallelism == parallelisms.DATA or parallelism in parallelisms.DLRM:
             self._weights_first()
         else:
             for layer in self._layers:
@@ -79,13 +84,6 @@ class _Iteration:
         if self._workload.parallelism == parallelisms.MICRO and len(self._nodes) > 1:
             found.append("MICRO runs every layer's collective here. ASTRA-sim 1 runs the first.")
         return found
-
-    def _collectives_only(self) -> tuple[Node, ...]:
-        for layer in self._layers:
-            self._collective(layer, "weight_gradient", layer.groups.gradients, Phase.BACKWARD)
-        if not self._nodes:
-            raise TraceError("MICRO runs only weight-gradient collectives, and the file has none.")
-        return tuple(self._nodes)
 
     def _weights_first(self) -> None:
         """Data parallelism. DLRM's embedding layer exchanges beside the bottom MLP."""

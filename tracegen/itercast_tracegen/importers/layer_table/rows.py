@@ -64,7 +64,12 @@ def read_layer_rows(text: str) -> tuple[list[LayerRow], list[str]]:
     rows = [row for row in sheet.rows if _is_layer(row, sheet.header, columns)]
     if not rows:
         raise ExportError("the table has a header and no layers.")
-    _check_lengths(rows, sheet.header)
+    titled = max(place for place, title in enumerate(sheet.header.cells) if title) + 1
+    if long := next((row for row in rows if any(row.cells[titled:])), None):
+        raise ExportError(
+            f"line {long.line} has more cells than the header's {titled}. "
+            "A name or a number with a comma in it needs quotes."
+        )
     if sheet.delimiter == ",":
         check_commas(rows, columns)
     warnings = check_other_columns(sheet.header, rows, columns)
@@ -100,16 +105,6 @@ def _is_layer(row: Row, header: Row, columns: dict[str, Column]) -> bool:
         # With one number amiss it is a faulty layer, which must not vanish as a comment.
         return sum(bool(readings(row.cell(columns[key].place))) for key in REQUIRED) > 1
     return row.cells != header.cells
-
-
-def _check_lengths(rows: list[Row], header: Row) -> None:
-    titled = max(place for place, title in enumerate(header.cells) if title) + 1
-    for row in rows:
-        if any(row.cells[titled:]):
-            raise ExportError(
-                f"line {row.line} has more cells than the header's {titled}. "
-                "A name or a number with a comma in it needs quotes."
-            )
 
 
 def _values(row: Row, columns: dict[str, Column], mark: str | None) -> dict[str, Decimal]:

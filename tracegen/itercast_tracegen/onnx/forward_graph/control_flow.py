@@ -30,10 +30,6 @@ def _run(call: Call, attribute: str, inputs: Sequence[Binding | None] = ()) -> l
     return call.walker.run_graph(graph, scope, inputs)
 
 
-def _flops(ops: Sequence[Op]) -> int:
-    return sum(forward(0).flops for op in ops if (forward := kernels_of(op).forward))
-
-
 def _if(call: Call) -> list[Binding]:
     if (truth := _truth(call.tensor(0))) is not None:
         return _run(call, "then_branch" if truth else "else_branch")
@@ -41,9 +37,10 @@ def _if(call: Call) -> list[Binding]:
     branches = []
     for name in ("then_branch", "else_branch"):
         outputs = _run(call, name)
-        branches.append((name, outputs, ops[start:]))
+        flops = sum(forward(0).flops for op in ops[start:] if (forward := kernels_of(op).forward))
+        branches.append((flops, name, outputs, ops[start:]))
         del ops[start:]
-    name, outputs, taken = max(branches, key=lambda branch: _flops(branch[2]))
+    _, name, outputs, taken = max(branches, key=lambda branch: branch[0])
     ops.extend(taken)
     call.walker.warnings.append(
         f"The condition of {label_of(call.node)} depends on the data. Its costlier {name} was "

@@ -10,7 +10,6 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from itercast_schemas.errors import ExportError
-from itercast_schemas.nodes import Shape
 from itercast_tracegen.onnx.program import Value, present
 
 MAX_KNOWN_ELEMENTS = 4096
@@ -42,10 +41,11 @@ def infer_results(
         inferred = onnx.shape_inference.infer_node_outputs(schema, node, types, data, None, imports)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
         raise ExportError(str(error).strip()) from error
+    tensors = {name: proto.tensor_type for name, proto in inferred.items() if name}
     results = {
-        name: Value(name, shape, proto.tensor_type.elem_type)
-        for name, proto in inferred.items()
-        if name and (shape := _static_shape(proto)) is not None
+        name: Value(name, tuple(dim.dim_value for dim in each.shape.dim), each.elem_type)
+        for name, each in tensors.items()
+        if each.HasField("shape") and all(dim.HasField("dim_value") for dim in each.shape.dim)
     }
     if node.op_type in _LIKE_INPUT:
         like = present(inputs)[_LIKE_INPUT[node.op_type]]
@@ -55,13 +55,6 @@ def infer_results(
     if len(data) == len(named) and not node.op_type.startswith(_RANDOM):
         _fill_in(node, named, results, opsets)
     return results
-
-
-def _static_shape(proto: onnx.TypeProto) -> Shape | None:
-    dims = proto.tensor_type.shape.dim
-    if proto.tensor_type.HasField("shape") and all(dim.HasField("dim_value") for dim in dims):
-        return tuple(dim.dim_value for dim in dims)
-    return None
 
 
 def _check(node: onnx.NodeProto, inputs: Sequence[Value], results: dict[str, Value]) -> None:

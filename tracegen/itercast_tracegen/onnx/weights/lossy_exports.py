@@ -25,18 +25,15 @@ def lossy_export_warnings(graph: onnx.GraphProto, weights: Weights, ops: list[Op
             "their own again. If the model ties them, export it with do_constant_folding=False."
         )
     if weights.declared:
-        signs = [] if _is_unoptimized(graph, weights) else list(_missing_parameters(weights))
+        # torch's optimizer turns every Constant node into an initializer of its own naming.
+        all_listed = all(tensor.name in weights.declared for tensor in graph.initializer)
+        is_unoptimized = all_listed and any(node.op_type == "Constant" for node in graph.node)
+        signs = [] if is_unoptimized else list(_missing_parameters(weights))
         signs += _altered_parameters(weights)
     else:
         signs = [*_folded_normalization(ops), *_joined_cell_weights(ops), *_shared_vectors(weights)]
     for sign in signs:
         yield f"{sign} {_EXPORT_AGAIN}"
-
-
-def _is_unoptimized(graph: onnx.GraphProto, weights: Weights) -> bool:
-    """torch's optimizer turns every Constant node into an initializer of its own naming."""
-    all_listed = all(tensor.name in weights.declared for tensor in graph.initializer)
-    return all_listed and any(node.op_type == "Constant" for node in graph.node)
 
 
 def _missing_parameters(weights: Weights) -> Iterator[str]:

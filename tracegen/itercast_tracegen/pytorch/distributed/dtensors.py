@@ -9,13 +9,6 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from itercast_tracegen.pytorch.tensors import map_tensors, operands
 
 
-def with_local(tensor: DTensor, local: Tensor) -> DTensor:
-    """A tensor that is spread as `tensor` is, with another local part."""
-    return DTensor.from_local(
-        local, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
-    )
-
-
 def partial_over(gradient: Tensor) -> tuple[int, ...]:
     """The ranks over which it is still to be summed; none if it is complete."""
     if not isinstance(gradient, DTensor) or not any(p.is_partial() for p in gradient.placements):

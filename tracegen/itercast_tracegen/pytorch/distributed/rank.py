@@ -49,7 +49,10 @@ class DistributedRank:
         """A sharded tensor around a `copy` of its local part. None for a plain tensor."""
         if not isinstance(tensor, DTensor):
             return None
-        return dtensors.with_local(tensor, copy(torch_internals.local_part(tensor)))
+        local = copy(torch_internals.local_part(tensor))
+        return DTensor.from_local(
+            local, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
+        )
 
     def pass_on_hooks(self, parameter: Tensor, stand_in: Tensor) -> None:
         """A model may reduce its gradients in hooks on its parameters."""

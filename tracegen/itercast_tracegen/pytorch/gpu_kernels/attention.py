@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -97,9 +98,15 @@ def _fused(recorder: Recorder, settings: _Settings, *inputs: Tensor) -> Tensor:
             mask=any(for_mask),
         )
 
+    def native(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Any:
+        args = (q, k, v, mask, settings.dropout, settings.causal)
+        return internals.run_composite(
+            ATTENTION, *args, scale=settings.scale, enable_gqa=settings.grouped
+        )
+
     fused = FusedKernel(
         name="attention",
-        native=partial(_native, settings),
+        native=native,
         outputs=[TensorSpec.dense((*batch, queries, value_size), query.dtype, like=query)],
         # The log of each row's sum, from which the backward kernel rebuilds the probabilities.
         workspace=TensorSpec.dense((*batch, queries), torch.float32),
@@ -108,16 +115,6 @@ def _fused(recorder: Recorder, settings: _Settings, *inputs: Tensor) -> Tensor:
         backward_cost=backward_cost,
     )
     return fused(recorder, *inputs)[0]
-
-
-def _native(
-    settings: _Settings, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
-) -> Tensor:
-    args = (query, key, value, mask, settings.dropout, settings.causal)
-    output: Tensor = internals.run_composite(
-        ATTENTION, *args, scale=settings.scale, enable_gqa=settings.grouped
-    )
-    return output
 
 
 def _checked_batch_shape(
