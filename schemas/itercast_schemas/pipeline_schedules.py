@@ -1,7 +1,7 @@
 """The order in which a pipeline stage runs its micro-batches.
 
-A stage holds `parts_per_stage` parts of the model. Part v runs forward as segment 2v and backward as segment
-2v + 1, and the segment after those is the optimizer.
+A stage holds `parts_per_stage` parts of the model. Part v runs forward as segment 2v and backward
+as segment 2v + 1, and the segment after those is the optimizer.
 """
 
 import math

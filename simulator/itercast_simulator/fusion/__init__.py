@@ -24,10 +24,13 @@ class FusionPolicy:
 
 FUSION_POLICIES = {
     "single": FusionPolicy(single, "One bucket after backward", launch=Launch.AFTER_BACKWARD),
-    "wfbp": FusionPolicy(wfbp, "Each gradient alone, as soon as it is ready"),
+    "wfbp": FusionPolicy(wfbp, "Sends every gradient separately, without delay"),
     "ddp": FusionPolicy(ddp, "PyTorch's buckets: 1 MiB, then 25 MiB", takes_cap=True),
     "horovod": FusionPolicy(
-        horovod, "Every 1 ms, what is ready, up to 128 MiB", takes_cap=True, launch=Launch.CYCLE
+        horovod,
+        "Sends the waiting gradients once a millisecond, 128 MiB at most",
+        takes_cap=True,
+        launch=Launch.CYCLE,
     ),
     "mg-wfbp": FusionPolicy(mg_wfbp, "Merges where that saves a start-up time"),
     "asc-wfbp": FusionPolicy(asc_wfbp, "Merges while waiting; two streams at once", streams=2),
@@ -40,7 +43,7 @@ FUSION_POLICIES = {
     "priority": FusionPolicy(
         wfbp, "Pieces of 1M elements, first layers first", takes_cap=True, launch=Launch.PRIORITY
     ),
-    "auto": FusionPolicy(None, "The best plan that a search finds"),
+    "auto": FusionPolicy(None, "Searches for the fastest buckets"),
 }
 DEFAULT_FUSION = "ddp"
 COMPARED_FUSIONS = ("single", "wfbp", "ddp", "mg-wfbp", "asc-wfbp")

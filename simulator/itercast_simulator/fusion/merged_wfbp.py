@@ -1,8 +1,8 @@
 """MG-WFBP and ASC-WFBP (Shi, Chu and Li, INFOCOM 2019 and 2021).
 
-Both plan as if buckets ran one after another. The open bucket would start at S, the later of its
-ready time and the end of the bucket before. It takes in the next gradient if that is ready
-before S plus some patience.
+Both assume that no two buckets overlap. The open bucket would start at S, the later of its ready
+time and the end of the bucket before. It takes in the next gradient if that is ready before S plus
+some patience.
 """
 
 from itercast_schemas.tolerance import is_less

@@ -18,7 +18,7 @@ class FusionRequest:
 
     sizes_bytes: Sequence[int]
     ready_s: Sequence[float]
-    """From a pass in which gradient collectives cost nothing."""
+    """From a trial run with free reductions."""
     time_s: Callable[[int], float]
     """Simulates a lone collective of that many bytes, under the chosen scheduler."""
     cap_bytes: int | None = None

@@ -106,8 +106,9 @@ def _tapered(total_bytes: float, count: int, growth: float, least_bytes: float) 
 def _best_mix(
     sizes: tuple[int, ...], slowness: tuple[float, ...], head_starts: tuple[float, ...]
 ) -> dict[_Order, float]:
-    """The share of the bytes for each order that lets the busiest dimension end soonest.
+    """Finds, by linear programming, the mix of orders that keeps all dimensions equally busy.
 
+    It gives the share of the bytes for each order that lets the busiest dimension end soonest.
     `slowness` is each dimension's time for a byte, and `head_starts` the time for which it is busy
     already, in the time that the whole buffer takes at a slowness of 1. Among equal mixes, the one
     with the least total sending time leaves the most slack.
