@@ -15,8 +15,9 @@ from itercast_schemas.errors import ItercastError, unknown_name
 from itercast_schemas.etz import ZIP_SIGNATURE, read_etz, write_etz
 from itercast_schemas.file_kinds import FileKind
 from itercast_schemas.files import check_kind, check_output, read_start
-from itercast_schemas.options import Count, File, FilePath, Options, option
+from itercast_schemas.options import Count, File, FilePath, Keywords, Options, option
 from itercast_schemas.trace import Trace
+from itercast_simulator.system.model import System
 
 HUGGING_FACE_PREFIX = "hf:"
 _FACTORY = re.compile(r"(.+\.py|[^\W\d][\w.]*):[^\W\d][\w.]*")
@@ -29,10 +30,10 @@ _POLICY = ("fusion", "scheduler", "streams", "chunks", "plan")
 class ReadOptions(Options):
     groups: Path | None = option(File("A Chakra set's groups, as JSON.", "FILE"))
     element_bytes: int | None = option(
-        Count("For Chakra sets whose sizes count elements.", "N", most=1024)
+        Count("For Chakra sets whose sizes count elements.", most=1024)
     )
     step: int | None = option(
-        Count("A profiler's step. Default: a typical one.", "N", least=0, most=2**62)
+        Count("A profiler's step. Default: a typical one.", least=0, most=2**62)
     )
 
 
@@ -48,6 +49,15 @@ def _replacing(kind: FileKind | None) -> Callable[..., None]:
         check_kind(path, kind)
 
     return check
+
+
+class Conversion(NamedTuple):
+    """What `convert` tells the writer of a format."""
+
+    original: Trace
+    """Before --anonymize."""
+    system: System | None
+    keywords: Keywords
 
 
 class Format(NamedTuple):
@@ -123,15 +133,15 @@ FORMATS = {
     ),
     "profiler": Format(
         "a profiler trace",
-        is_set=_from("itercast_tracegen.importers.profiler:is_profiler_trace"),
-        read=_from("itercast_tracegen.importers.profiler:read_profiler_trace"),
+        is_set=_from("itercast_tracegen.importers.profiler.file_set:is_profiler_trace"),
+        read=_from("itercast_tracegen.importers.profiler.reader:read_profiler_trace"),
         read_options=("step",),
-        files=_from("itercast_tracegen.importers.profiler:profiler_files"),
+        files=_from("itercast_tracegen.importers.profiler.file_set:profiler_files"),
     ),
     "astra": Format(
         "an ASTRA-sim workload",
-        is_set=_from("itercast_tracegen.importers.astra_text:is_astra_workload"),
-        read=_from("itercast_tracegen.importers.astra_text:read_astra_workload"),
+        is_set=_from("itercast_tracegen.importers.astra_text.parser:is_astra_workload"),
+        read=_from("itercast_tracegen.importers.astra_text.iteration:read_astra_workload"),
     ),
     "onnx": Format(
         "an ONNX model",

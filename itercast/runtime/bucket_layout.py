@@ -8,7 +8,7 @@ from torch import nn
 
 from itercast.runtime.buckets import Bucket, SparseBucket, gradient_dtype
 from itercast.runtime.replica import Replica
-from itercast_schemas.errors import ConfigError, unknown_name
+from itercast_schemas.errors import ConfigError, inside, unknown_name
 from itercast_schemas.layout import DATA_PARALLEL
 from itercast_schemas.name_lists import some_of
 from itercast_schemas.nodes import CollectiveKind
@@ -38,16 +38,17 @@ def lay_out_buckets(
     plan: Plan, replica: Replica, grad_dtype: torch.dtype | str | None
 ) -> BucketLayout:
     _check_runnable(plan)
-    maker = _BucketMaker(replica, _as_dtype(grad_dtype))
+    sent_as = next((t for name, t in _GRAD_DTYPES.items() if grad_dtype in (name, t)), None)
+    if grad_dtype is not None and sent_as is None:
+        raise ConfigError(unknown_name("grad_dtype", grad_dtype, _GRAD_DTYPES))
+    maker = _BucketMaker(replica, sent_as)
     planned = []
     stream = -1
     for number, entry in enumerate(plan.buckets):
         # Which stream is free would differ between ranks, so an open choice goes in turn.
         stream = (stream + 1) % plan.streams if entry.stream is None else entry.stream
-        try:
+        with inside(f"bucket {number} does not fit the model"):
             planned.append(maker.planned(entry, stream))
-        except ConfigError as cause:
-            raise ConfigError(f"bucket {number} does not fit the model: {cause}") from None
     return BucketLayout(planned, maker.unplanned(stream), plan.launch is Launch.READY)
 
 
@@ -76,15 +77,6 @@ def _beyond_data_parallelism(bucket: PlannedBucket) -> str | None:
         return f"is reduced for micro-batch {bucket.micro_batch} alone"
     if bucket.kind is CollectiveKind.REDUCE_SCATTER:
         return "is reduce-scattered, as under ZeRO"
-    return None
-
-
-def _as_dtype(grad_dtype: torch.dtype | str | None) -> torch.dtype | None:
-    for name, dtype in _GRAD_DTYPES.items():
-        if grad_dtype in (name, dtype):
-            return dtype
-    if grad_dtype is not None:
-        raise ConfigError(unknown_name("grad_dtype", grad_dtype, _GRAD_DTYPES))
     return None
 
 

@@ -6,6 +6,9 @@ from msgspec.structs import replace
 
 from itercast_schemas.nodes import Cost, OperatorKind, Shape
 
+MEASURED = Cost(kind=OperatorKind.OPAQUE)
+"""Of a node that has only a measured time."""
+
 
 def matmul(batch: int, m: int, n: int, k: int, dtype: str, moved_bytes: int) -> Cost:
     """`batch` products of an m x k by a k x n matrix. Each operand's gradient costs the same."""
@@ -40,14 +43,7 @@ def attention(
 ) -> Cost:
     """Fused attention over the full square: scores, then values."""
     gemm = (batch_heads, queries, keys, key_size + value_size)
-    return Cost(
-        kind=OperatorKind.ATTENTION,
-        dtype=dtype,
-        flops=2 * math.prod(gemm),
-        moved_bytes=moved_bytes,
-        gemm=gemm,
-        causal=causal,
-    )
+    return replace(_products(OperatorKind.ATTENTION, gemm, dtype, moved_bytes), causal=causal)
 
 
 def attention_backward(

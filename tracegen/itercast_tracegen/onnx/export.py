@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx
 
-from itercast_schemas.errors import ConfigError, ExportError, unknown_name
+from itercast_schemas.errors import ConfigError, ExportError, inside, unknown_name
 from itercast_schemas.trace import Provenance, Trace
 from itercast_tracegen.builder import GraphBuilder
 from itercast_tracegen.onnx.causal_masks import mark_causal
@@ -14,16 +14,19 @@ from itercast_tracegen.onnx.cost_rules.operators import has_rule
 from itercast_tracegen.onnx.forward_graph.shape_pass import ShapePass
 from itercast_tracegen.onnx.forward_graph.size_check import check_size
 from itercast_tracegen.onnx.fused_patterns import join_attention, join_kernels
-from itercast_tracegen.onnx.gradient_paths import spread_from_parameters
 from itercast_tracegen.onnx.inputs import BoundInputs, bind_inputs
 from itercast_tracegen.onnx.layers import name_layers_after_weights
 from itercast_tracegen.onnx.model_file import load_model
 from itercast_tracegen.onnx.program import Binding, Op, Value, needed_ops
 from itercast_tracegen.onnx.quantization import check_trainable
-from itercast_tracegen.onnx.training_graph import TrainingStep, in_order_of_need
+from itercast_tracegen.onnx.training_graph import (
+    TrainingStep,
+    in_order_of_need,
+    spread_from_parameters,
+)
+from itercast_tracegen.onnx.weights.derived import read_weights_in_place
 from itercast_tracegen.onnx.weights.lossy_exports import lossy_export_warnings
 from itercast_tracegen.onnx.weights.parameters import Weights, find_weights
-from itercast_tracegen.onnx.weights.views import read_weights_in_place
 from itercast_tracegen.optimizers import DEFAULT_OPTIMIZER
 from itercast_tracegen.options import ExportOptions, Progress
 
@@ -36,11 +39,8 @@ _SUPPORTED = (
 def trace_onnx(path: Path, options: ExportOptions, *, progress: Progress | None = None) -> Trace:
     """One training iteration of the model whose forward pass the file holds."""
     options.refuse_all_but("an ONNX file", *_SUPPORTED)
-    try:
+    with inside(path), inside(path, ExportError):
         return _trace(path, options, progress or (lambda _: None))
-    except (ExportError, ConfigError) as error:
-        kind = ConfigError if isinstance(error, ConfigError) else ExportError
-        raise kind(f"{path}: {error}") from error
 
 
 def _trace(path: Path, options: ExportOptions, progress: Progress) -> Trace:
@@ -54,7 +54,9 @@ def _trace(path: Path, options: ExportOptions, progress: Progress) -> Trace:
     losses = _choose_losses(outputs, options.loss)
     ops = shapes.ops
     if options.dtype:
-        _retype(ops, options.dtype)
+        for value in (value for op in ops for value in (*op.operands, *op.results)):
+            if value.is_float:
+                value.dtype = options.dtype
 
     progress("deriving the backward pass")
     weights = find_weights(model, path.parent, ops, list(losses.values()), options.freeze)
@@ -70,7 +72,12 @@ def _trace(path: Path, options: ExportOptions, progress: Progress) -> Trace:
         *_uncosted(ops),
     ]
     if not losses:
-        raise ExportError(" ".join([_why_nothing_trains(weights, options), *warnings]))
+        why = "no gradient of the outputs reaches a weight."
+        if not weights.uses:
+            why = "the file stores no floating-point weights; inputs do not count."
+        elif options.freeze:
+            why = "--freeze covers every parameter that the loss depends on."
+        raise ExportError(" ".join([f"nothing to train: {why}", *warnings]))
     results = list(outputs.values())
     ops = _fuse_attention(ops, results, options, warnings)
     warnings += mark_causal(ops, path.parent, shapes.opsets)
@@ -114,21 +121,6 @@ def _choose_losses(outputs: Mapping[str, Value], asked: object) -> dict[str, Val
         return {"loss": floats["loss"]}
     scalars = {name: value for name, value in floats.items() if not value.shape}
     return scalars if len(scalars) == 1 else floats
-
-
-def _retype(ops: list[Op], dtype: str) -> None:
-    for op in ops:
-        for value in (*op.operands, *op.results):
-            if value.is_float:
-                value.dtype = dtype
-
-
-def _why_nothing_trains(weights: Weights, options: ExportOptions) -> str:
-    if not weights.uses:
-        return "nothing to train: the file stores no floating-point weights; inputs do not count."
-    if options.freeze:
-        return "nothing to train: --freeze covers every parameter that the loss depends on."
-    return "nothing to train: no gradient of the outputs reaches a weight."
 
 
 def _uncosted(ops: list[Op]) -> Iterator[str]:

@@ -7,8 +7,31 @@ from itercast_schemas.nodes import OperatorKind, Phase, TensorRole
 from itercast_tracegen.builder import GraphBuilder
 from itercast_tracegen.onnx.cost_rules.kernels import BackwardStep, Kernel, streaming
 from itercast_tracegen.onnx.cost_rules.operators import JOINED_WEIGHTS, kernels_of
-from itercast_tracegen.onnx.gradient_paths import reached_from
 from itercast_tracegen.onnx.program import Op, Value
+
+
+def _differentiable_inputs(op: Op) -> list[Value]:
+    return [value for step in kernels_of(op).backward for value in step.targets if value.is_float]
+
+
+def reached_from(losses: Iterable[Value], ops: list[Op]) -> set[Value]:
+    """The values that a gradient of `losses` can reach."""
+    reached = set(losses)
+    for op in reversed(ops):
+        if not reached.isdisjoint(op.results):
+            reached.update(_differentiable_inputs(op))
+    return reached
+
+
+def spread_from_parameters(ops: list[Op]) -> None:
+    """What is computed from a weight is not constant, and needs a gradient if the weight does."""
+    for op in ops:
+        varies = any(value.data is None for value in op.operands)
+        trains = any(value.requires_grad for value in _differentiable_inputs(op))
+        for result in op.results:
+            result.requires_grad = trains and result.is_float
+            if varies:
+                result.data = None
 
 
 def in_order_of_need(ops: list[Op]) -> list[Op]:
@@ -20,7 +43,11 @@ def in_order_of_need(ops: list[Op]) -> list[Op]:
     waiting: dict[Op, None] = {}
     ordered: list[Op] = []
     for op in ops:
-        if not any(_follows_inputs(value, waiting, position) for value in op.operands):
+        follows_inputs = any(
+            v.role is TensorRole.INPUT or (v.producer in position and v.producer not in waiting)
+            for v in op.operands
+        )
+        if not follows_inputs:
             waiting[op] = None
             continue
         needed, pending = [], [op]
@@ -32,12 +59,6 @@ def in_order_of_need(ops: list[Op]) -> list[Op]:
                     pending.append(value.producer)
         ordered += sorted(needed, key=position.__getitem__)
     return ordered + list(waiting)
-
-
-def _follows_inputs(value: Value, waiting: dict[Op, None], position: dict[Op, int]) -> bool:
-    return value.role is TensorRole.INPUT or (
-        value.producer in position and value.producer not in waiting
-    )
 
 
 class TrainingStep:

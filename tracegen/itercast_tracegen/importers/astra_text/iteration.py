@@ -5,24 +5,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from itercast_schemas.errors import TraceError
+from itercast_schemas.errors import TraceError, inside
 from itercast_schemas.files import read_text
 from itercast_schemas.limits import MAX_RECORD_BYTES
-from itercast_schemas.nodes import (
-    Collective,
-    CollectiveKind,
-    Compute,
-    Cost,
-    Gradient,
-    Node,
-    OperatorKind,
-    Phase,
-)
+from itercast_schemas.nodes import Collective, CollectiveKind, Compute, Gradient, Node, Phase
 from itercast_schemas.trace import Graph, Lane, Provenance, Trace
+from itercast_tracegen.costs import MEASURED
 from itercast_tracegen.importers.astra_text import parallelisms
 from itercast_tracegen.importers.astra_text.parser import Layer, Pass, Workload, parse_workload
 
-_MEASURED = Cost(kind=OperatorKind.OPAQUE)
 # A layer's delay follows each of its collectives, and does not hold up other layers' compute.
 _LANES = (Lane("device"), Lane("delays", is_host=True), Lane("updates", is_host=True))
 _DEVICE, _DELAYS, _UPDATES = range(3)
@@ -31,12 +22,10 @@ _FUSIBLE = (CollectiveKind.ALL_REDUCE, CollectiveKind.REDUCE_SCATTER)
 
 def read_astra_workload(path: Path) -> Trace:
     text, warnings = read_text(path, MAX_RECORD_BYTES, TraceError)
-    try:
+    with inside(path, TraceError):
         workload = parse_workload(text)
         iteration = _Iteration(workload)
         nodes = iteration.build()
-    except TraceError as cause:
-        raise TraceError(f"{path}: {cause}") from None
     return Trace(
         graphs=(Graph(nodes=nodes, lanes=_LANES),),
         layout=parallelisms.layout_of(workload.parallelism, workload.model_ranks),
@@ -61,8 +50,13 @@ class _Iteration:
     def build(self) -> tuple[Node, ...]:
         parallelism = self._workload.parallelism
         if parallelism == parallelisms.MICRO:
-            return self._collectives_only()
-        if parallelism == parallelisms.DATA or parallelism in parallelisms.DLRM:
+            for layer in self._layers:
+                self._collective(layer, "weight_gradient", layer.groups.gradients, Phase.BACKWARD)
+            if not self._nodes:
+                raise TraceError(
+                    "MICRO runs only weight-gradient collectives, and the file has none."
+                )
+        elif parallelism == parallelisms.DATA or parallelism in parallelisms.DLRM:
             self._weights_first()
         else:
             for layer in self._layers:
@@ -90,13 +84,6 @@ class _Iteration:
         if self._workload.parallelism == parallelisms.MICRO and len(self._nodes) > 1:
             found.append("MICRO runs every layer's collective here. ASTRA-sim 1 runs the first.")
         return found
-
-    def _collectives_only(self) -> tuple[Node, ...]:
-        for layer in self._layers:
-            self._collective(layer, "weight_gradient", layer.groups.gradients, Phase.BACKWARD)
-        if not self._nodes:
-            raise TraceError("MICRO runs only weight-gradient collectives, and the file has none.")
-        return tuple(self._nodes)
 
     def _weights_first(self) -> None:
         """Data parallelism. DLRM's embedding layer exchanges beside the bottom MLP."""
@@ -186,7 +173,7 @@ class _Iteration:
             phase=phase,
             origin=self._forward_of[layer.name] if phase is Phase.BACKWARD else None,
             measured_s=time_s,
-            cost=_MEASURED,
+            cost=MEASURED,
             lane=lane,
         )
         self._nodes.append(node)

@@ -30,10 +30,6 @@ def _run(call: Call, attribute: str, inputs: Sequence[Binding | None] = ()) -> l
     return call.walker.run_graph(graph, scope, inputs)
 
 
-def _flops(ops: Sequence[Op]) -> int:
-    return sum(forward(0).flops for op in ops if (forward := kernels_of(op).forward))
-
-
 def _if(call: Call) -> list[Binding]:
     if (truth := _truth(call.tensor(0))) is not None:
         return _run(call, "then_branch" if truth else "else_branch")
@@ -41,9 +37,10 @@ def _if(call: Call) -> list[Binding]:
     branches = []
     for name in ("then_branch", "else_branch"):
         outputs = _run(call, name)
-        branches.append((name, outputs, ops[start:]))
+        flops = sum(forward(0).flops for op in ops[start:] if (forward := kernels_of(op).forward))
+        branches.append((flops, name, outputs, ops[start:]))
         del ops[start:]
-    name, outputs, taken = max(branches, key=lambda branch: _flops(branch[2]))
+    _, name, outputs, taken = max(branches, key=lambda branch: branch[0])
     ops.extend(taken)
     call.walker.warnings.append(
         f"The condition of {label_of(call.node)} depends on the data. Its costlier {name} was "
@@ -53,16 +50,13 @@ def _if(call: Call) -> list[Binding]:
     return outputs
 
 
-def _trip_count(call: Call) -> float:
-    if (count := call.optional(0)) is None:
-        return math.inf
-    if count.data is None:
-        raise ExportError("its trip count depends on the data. Export with a fixed one.")
-    return max(int(count.data.item()), 0)
-
-
 def _loop(call: Call) -> list[Binding]:
-    most, has_condition = _trip_count(call), call.optional(1) is not None
+    most = math.inf
+    if count := call.optional(0):
+        if count.data is None:
+            raise ExportError("its trip count depends on the data. Export with a fixed one.")
+        most = max(int(count.data.item()), 0)
+    has_condition = call.optional(1) is not None
     always = Value("true", (), TensorProto.BOOL, data=np.array(True))
     conditions = [call.optional(1) or always]
     carried: list[Binding] = [value for value in call.inputs[2:] if value is not None]

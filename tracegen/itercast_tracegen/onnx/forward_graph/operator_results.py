@@ -10,13 +10,13 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from itercast_schemas.errors import ExportError
-from itercast_schemas.nodes import Shape
 from itercast_tracegen.onnx.program import Value, present
 
 MAX_KNOWN_ELEMENTS = 4096
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
-# The result is as large as one input, but old operator sets do not say so.
-_SIZE_KEEPING = frozenset({"Dropout", "GroupNormalization", "MeanVarianceNormalization"})
+# The results are as large as the input in this place, but onnx's inference may leave them out.
+_LIKE_INPUT = dict.fromkeys(("Dropout", "GroupNormalization", "MeanVarianceNormalization"), 0)
+_LIKE_INPUT["BatchNormalization"] = 1
 
 
 def find_schema(node: onnx.NodeProto, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
@@ -41,36 +41,20 @@ def infer_results(
         inferred = onnx.shape_inference.infer_node_outputs(schema, node, types, data, None, imports)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
         raise ExportError(str(error).strip()) from error
+    tensors = {name: proto.tensor_type for name, proto in inferred.items() if name}
     results = {
-        name: Value(name, shape, proto.tensor_type.elem_type)
-        for name, proto in inferred.items()
-        if name and (shape := _static_shape(proto)) is not None
+        name: Value(name, tuple(dim.dim_value for dim in each.shape.dim), each.elem_type)
+        for name, each in tensors.items()
+        if each.HasField("shape") and all(dim.HasField("dim_value") for dim in each.shape.dim)
     }
-    _complete(node, present(inputs), results)
+    if node.op_type in _LIKE_INPUT:
+        like = present(inputs)[_LIKE_INPUT[node.op_type]]
+        for name in filter(None, node.output):
+            results.setdefault(name, Value(name, like.shape, like.elem_type))
     _check(node, present(inputs), results)
     if len(data) == len(named) and not node.op_type.startswith(_RANDOM):
         _fill_in(node, named, results, opsets)
     return results
-
-
-def _static_shape(proto: onnx.TypeProto) -> Shape | None:
-    dims = proto.tensor_type.shape.dim
-    if proto.tensor_type.HasField("shape") and all(dim.HasField("dim_value") for dim in dims):
-        return tuple(dim.dim_value for dim in dims)
-    return None
-
-
-def _complete(node: onnx.NodeProto, inputs: Sequence[Value], results: dict[str, Value]) -> None:
-    """Add the outputs that onnx's own inference leaves out."""
-    if node.op_type in _SIZE_KEEPING:
-        like = inputs[0]
-    elif node.op_type == "BatchNormalization":
-        like = inputs[1]
-    else:
-        return
-    for name in node.output:
-        if name and name not in results:
-            results[name] = Value(name, like.shape, like.elem_type)
 
 
 def _check(node: onnx.NodeProto, inputs: Sequence[Value], results: dict[str, Value]) -> None:

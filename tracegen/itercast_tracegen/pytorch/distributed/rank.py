@@ -12,8 +12,7 @@ from torch.distributed.tensor import DTensor
 from itercast_schemas.errors import ExportError
 from itercast_tracegen.pytorch import internals as torch_internals
 from itercast_tracegen.pytorch.distributed import dtensors, internals
-from itercast_tracegen.pytorch.distributed.collectives import ExchangeRecorder
-from itercast_tracegen.pytorch.distributed.streams import StreamRecorder
+from itercast_tracegen.pytorch.distributed.collectives import ExchangeRecorder, StreamRecorder
 from itercast_tracegen.pytorch.gpu_kernels.attention import ATTENTION
 from itercast_tracegen.pytorch.gpu_kernels.replacements import RMS_NORM
 from itercast_tracegen.pytorch.model.borrowed_module import matching
@@ -50,7 +49,10 @@ class DistributedRank:
         """A sharded tensor around a `copy` of its local part. None for a plain tensor."""
         if not isinstance(tensor, DTensor):
             return None
-        return dtensors.with_local(tensor, copy(torch_internals.local_part(tensor)))
+        local = copy(torch_internals.local_part(tensor))
+        return DTensor.from_local(
+            local, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
+        )
 
     def pass_on_hooks(self, parameter: Tensor, stand_in: Tensor) -> None:
         """A model may reduce its gradients in hooks on its parameters."""
