@@ -13,7 +13,7 @@ UNSIZED_ROWS = "rows_without_activation_bytes"
 
 
 class Lane(Struct, frozen=True):
-    """A device stream or a host thread: it runs one compute node at a time."""
+    """Runs one node at a time, as a CUDA stream or a thread on the host does."""
 
     name: str
     is_host: bool = False

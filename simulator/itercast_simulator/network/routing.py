@@ -20,7 +20,7 @@ class Hop(NamedTuple):
     """One step of a chunk, such as its reduce-scatter on one dimension. Themis says stage."""
 
     size_bytes: float
-    """The larger of its input and output."""
+    """The buffer before the hop or after it, whichever is bigger."""
     loads: tuple[tuple[int, float], ...]
     """The bytes that each rank sends, by dimension. It holds all these ports at once."""
     latency_s: float

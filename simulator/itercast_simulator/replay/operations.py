@@ -117,7 +117,7 @@ class Launcher:
             routing = partial(routings.afresh, kind, size_bytes, first.span)
         elif routing is None and kind and streams == 1 and group in self._undisturbed:
             conditions["lone_s"] = routings.lone_time_s(kind, size_bytes, first.span)
-        elif routing is None and kind and routings.sees_in_flight:
+        elif routing is None and kind and routings.sees_in_flight and first.span.dimensions[1:]:
             routing = partial(routings.with_backlog, kind, size_bytes, first.span)
         if len(bucket.exchanges) > 1:
             # Each half of a decoupled all-reduce makes one of the two copies.

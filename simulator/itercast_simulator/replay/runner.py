@@ -117,7 +117,7 @@ class Runner:
         return Outcome(iteration_s, operations, self.program.tasks, operations, done, windows)
 
     def _fusible(self, routings: Routings, streams: int) -> list[Fusible]:
-        """Ready times come from a pass in which gradient collectives cost nothing."""
+        """A trial run with free reductions tells when each gradient is ready."""
         if not any(each.gradient for each in self.program.exchanges):
             return []
         others = self._launcher(routings).other_operations(streams)

@@ -1,1 +1,1 @@
-"""The network in which every rank has a private port on each dimension."""
+"""A network whose ranks share no links: each owns one port per dimension."""
