@@ -86,17 +86,29 @@ class Search:
             self._judge(policy, self._runner.time_by_rule_s(policy, self._routings))
             if policy.streams in seeds:
                 seeds[policy.streams].append(_ends_of(buckets, self._fusible(policy.streams)))
-        finders = [SplitFinder(each.request) for each in self._fusible(stream_counts[0])]
-        for streams in stream_counts:
-            mimicked = [(1.0, 1.0)] if streams == 1 else _MIMICKED_SHARES
-            programmed = [tuple(finder.ends(*shares) for finder in finders) for shares in mimicked]
-            self._improve(streams, programmed + seeds[streams], _BUDGET // len(stream_counts))
-        for policy in (each for each in named if each.fusion.launch.overlaps_forward):
-            if is_within_limits(policy, self._runner_for, self._routings):
-                runner = self._runner_for(policy.fusion.launch)
-                self._judge(policy, runner.time_by_rule_s(policy, self._routings))
+        overlapping = [
+            (each, self._runner_for(each.fusion.launch).time_by_rule_s(each, self._routings))
+            for each in named
+            if each.fusion.launch.overlaps_forward
+            and is_within_limits(each, self._runner_for, self._routings)
+        ]
+        least_s = self._runner.least_for_any_buckets_s(self._routings)
+        # A user's scheduler may answer otherwise than it does for a lone collective.
+        is_settled = any(is_less(time_s, least_s) for _, time_s in overlapping)
+        if not (is_settled and self._routings.is_stateless):
+            self._search_buckets(seeds)
+        for policy, time_s in overlapping:
+            self._judge(policy, time_s)
         assert self._best is not None
         return self._best
+
+    def _search_buckets(self, seeds: dict[int, list[_Ends]]) -> None:
+        """`seeds` has the named policies' buckets, for each count of streams to try."""
+        finders = [SplitFinder(each.request) for each in self._fusible(min(seeds))]
+        for streams, named in seeds.items():
+            mimicked = [(1.0, 1.0)] if streams == 1 else _MIMICKED_SHARES
+            programmed = [tuple(finder.ends(*shares) for finder in finders) for shares in mimicked]
+            self._improve(streams, programmed + named, _BUDGET // len(seeds))
 
     def _fusible(self, streams: int) -> list[Fusible]:
         """Of the sets that share a key, and so their buckets, the one that is ready last."""

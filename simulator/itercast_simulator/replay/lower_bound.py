@@ -1,6 +1,7 @@
 """Times that no fusion policy, scheduler or stream count can beat."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from functools import cache
 from math import inf
 from operator import add
@@ -32,8 +33,13 @@ class LowerBounds(NamedTuple):
         return max(self)
 
 
-def lower_bounds(program: Program, network: NetworkModel) -> LowerBounds:
+def lower_bounds(
+    program: Program, network: NetworkModel, known_s: Iterable[tuple[int, float]] = ()
+) -> LowerBounds:
+    """`known_s` has the tasks for which a higher least time is known, as under one scheduler."""
     least_s = _least_times_s(program, network)
+    for task, time_s in known_s:
+        least_s[task] = time_s
     before_s, after_s = _longest_paths_s(program, least_s)
     path_s = max(map(sum, zip(before_s, least_s, after_s, strict=True)))
 

@@ -18,7 +18,7 @@ from itercast_simulator.policies.policy import Policy
 from itercast_simulator.program.overlap import Relaxed, repeated
 from itercast_simulator.program.program import Program
 from itercast_simulator.replay.buckets import Bucket, Fusible, Gradients
-from itercast_simulator.replay.lower_bound import LowerBounds
+from itercast_simulator.replay.lower_bound import LowerBounds, lower_bounds
 from itercast_simulator.replay.operations import Launcher, TraceOperation
 from itercast_simulator.replay.routings import Routings
 
@@ -74,6 +74,12 @@ class Runner:
         """For the policies that run this program."""
         bounds = self._bounds()
         return bounds.any_policy_s if self._overlap else bounds.without_overlap_s
+
+    def least_for_any_buckets_s(self, routings: Routings) -> float:
+        """A closer bound for one scheduler, since no other collective is faster than alone."""
+        others = (each for each in self.program.exchanges if each.kind and not each.gradient)
+        alone_s = ((e.task, routings.lone_time_s(e.kind, e.size_bytes, e.span)) for e in others)
+        return lower_bounds(self.program, self._network, alone_s).without_overlap_s
 
     def buckets(self, policy: Policy, routings: Routings) -> list[Bucket]:
         """As the policy's own rule makes them."""
