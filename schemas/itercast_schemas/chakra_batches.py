@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
-from typing import Any, TypeVar
+from operator import itemgetter
+from typing import Any, TypeAlias, TypeVar
 
 from google.protobuf.message import DecodeError
 from google.protobuf.message import Error as ProtobufError
@@ -28,10 +29,17 @@ from itercast_schemas.records import framed, length_prefix
 
 # Small enough to stay in the processor's cache.
 _BATCH_RECORDS = 128
-# Enough for the counters of a long rank, which come again on the next one.
-_MOST_ATTRIBUTES = 2**16
+_MOST_ATTRIBUTES = 2**13
 
 _Meaning = TypeVar("_Meaning")
+Decoded: TypeAlias = tuple[bytes, int, str, tuple[int, ...], Sequence[int], int, bytes, _Meaning]
+"""A record, and its id, name, data_deps, ctrl_deps, microseconds, `foreign` and meaning."""
+# Each meaning comes with the `foreign`, input shapes and output shapes of its first node.
+_Meanings: TypeAlias = dict[tuple[Any, ...], tuple[_Meaning, bytes, object, object]]
+# Ranks that run one program differ only in the middle of each record. These are a batch's columns:
+# the encoded fields before and after that, the key of the meaning, the attributes that are kept,
+# and the id, name, data_deps and ctrl_deps.
+_Pattern: TypeAlias = tuple[tuple[Any, ...], ...]
 # A record, its node, its inputs and outputs, and those two again where they can affect its meaning.
 _Parsed = tuple[bytes, chakra_pb2.FlatNode, bytes, bytes, bytes, bytes]
 
@@ -66,16 +74,75 @@ class BatchDecoder:
         self._also_read, self._markers = also_read, markers
         self._contents = Contents()
         self._attributes_on: dict[int, _Attributes] = {}
+        self._patterns: dict[int, _Pattern | None] = {}
+        self._keys: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
     def decode(
-        self, records: Iterator[bytes], interpret: Callable[[Content], _Meaning]
-    ) -> Iterator[tuple[bytes, int, str, list[int], Sequence[int], int, bytes, _Meaning]]:
-        """Each record, id, name, data_deps, ctrl_deps, microseconds, `foreign` and meaning."""
-        meanings: dict[tuple[Any, ...], tuple[_Meaning, bytes, object, object]] = {}
-        batches = iter(lambda: list(islice(records, _BATCH_RECORDS)), [])
-        parsed = chain.from_iterable(map(self._parsed, batches))
-        attributes_on, join = self._attributes_on, b"".join
-        for record, node, inputs, outputs, input_key, output_key in parsed:
+        self, records: Iterator[bytes], interpret: Callable[[Content], _Meaning], has_more: bool
+    ) -> Iterator[Iterable[Decoded[_Meaning]]]:
+        """One file's nodes, batch by batch. `has_more` says that other ranks' files may follow."""
+        meanings: _Meanings[_Meaning] = {}
+        makes_patterns = has_more and not self._patterns
+        for number, batch in enumerate(iter(lambda: list(islice(records, _BATCH_RECORDS)), [])):
+            pattern = self._patterns.get(number) if has_more else self._patterns.pop(number, None)
+            if pattern and (decoded := self._by_pattern(batch, pattern, meanings)):
+                yield decoded
+                continue
+            yield (whole := list(self._in_full(batch, interpret, meanings)))
+            if makes_patterns:
+                self._patterns[number] = self._pattern(whole)
+
+    def _by_pattern(
+        self, records: list[bytes], pattern: _Pattern, meanings: _Meanings[_Meaning]
+    ) -> Iterable[Decoded[_Meaning]] | None:
+        """None unless the records differ from the pattern's in durations and tensors alone."""
+        heads, tails, keys, kept, ids, names, deps, controls = pattern
+        if len(records) != len(heads) or not all(map(bytes.startswith, records, heads)):
+            return None
+        rests = list(map(bytes.removeprefix, records, heads))
+        found = list(map(meanings.get, keys))
+        if not (all(map(bytes.endswith, rests, tails)) and all(found)):
+            return None
+        middles = list(map(bytes.removesuffix, rests, tails))
+        if (durations := _durations(middles, self._markers)) is None:
+            return None
+        # A duration takes a tag and a byte for every seven bits, and the tensors follow it.
+        foreign = [
+            middle[micros and (micros.bit_length() + 13) // 7 :] + attributes
+            for middle, micros, attributes in zip(middles, durations, kept, strict=True)
+        ]
+        meant = map(itemgetter(0), filter(None, found))
+        return zip(records, ids, names, deps, controls, durations, foreign, meant, strict=True)
+
+    def _pattern(self, decoded: list[Decoded[Any]]) -> _Pattern | None:
+        rows = []
+        for record, number, name, deps, controls, *_ in decoded:
+            node = chakra_pb2.FlatNode.FromString(record)
+            if not (node.inputs and node.outputs):
+                return None
+            attributes, encoded = self._attributes_on[node.type], node.attr[:]
+            kept = b"".join(map(attributes.__getitem__, encoded))
+            key = (node.type, b"", b"", *map(attributes.key_of.__getitem__, encoded))
+            node.DiscardUnknownFields()
+            for field in ("start_time_micros", "duration_micros", "inputs", "outputs"):
+                node.ClearField(field)
+            both = node.SerializeToString()
+            node.ClearField("attr")
+            ends = (head := node.SerializeToString()), both.removeprefix(head)
+            shared_key = self._keys.setdefault(key, key)
+            rows.append(
+                (*ends, shared_key, kept, number, sys.intern(name), deps, tuple(controls[:]))
+            )
+        return tuple(zip(*rows, strict=True))
+
+    def _in_full(
+        self,
+        records: list[bytes],
+        interpret: Callable[[Content], _Meaning],
+        meanings: _Meanings[_Meaning],
+    ) -> Iterator[Decoded[_Meaning]]:
+        attributes_on, join, number = self._attributes_on, b"".join, 0
+        for record, node, inputs, outputs, input_key, output_key in self._parsed(records):
             kind, encoded = node.type, node.attr[:]
             attributes = attributes_on.get(kind)
             if attributes is None or len(attributes) > _MOST_ATTRIBUTES:
@@ -98,11 +165,14 @@ class BatchDecoder:
                 foreign = start_time_field(start_us) + foreign
             if UnknownFieldSet(node):
                 foreign += unknown_fields(node)
+            # Many nodes follow the one before, and can share its id's memory.
+            deps = (number,) if (listed := node.data_deps[:]) == [number] else tuple(listed)
+            number = node.id
             yield (
                 record,
-                node.id,
+                number,
                 node.name,
-                node.data_deps[:],
+                deps,
                 node.ctrl_deps,
                 node.duration_micros,
                 first_foreign if foreign == first_foreign else foreign,
@@ -135,3 +205,20 @@ def _keys(tensors: list[bytes], markers: Collection[str]) -> list[bytes]:
     for marker in (each for each in markers if each in joined):
         values = ["" if marker in text else text for text in values]
     return [b"" if text else encoded for text, encoded in zip(values, tensors, strict=True)]
+
+
+def _durations(middles: list[bytes], markers: Collection[str]) -> list[int] | None:
+    """None unless each is just a duration, and inputs and outputs with values and no marker."""
+    try:
+        parsed = chakra_pb2.Measurements.FromString(listed := _listed(middles))
+    except ProtobufError:
+        return None
+    parsed.DiscardUnknownFields()
+    if parsed.SerializeToString() != listed:
+        return None
+    found = chakra_pb2.AllValues.FromString(b"".join(middles))
+    if not len(found.inputs.values) == len(found.outputs.values) == len(middles):
+        return None
+    if any(map("".join(found.inputs.values[:]).__contains__, markers)):
+        return None
+    return [each.duration_micros for each in parsed.each[:]]

@@ -14,15 +14,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#itercast_schemas/proto/chakra.proto\x12\x0fitercast.chakra\"K\n\x0eGlobalMetadata\x12\x0f\n\x07version\x18\x01 \x01(\t\x12(\n\x04\x61ttr\x18\x02 \x03(\x0b\x32\x1a.itercast.chakra.Attribute\"\xa0\x02\n\x04Node\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\'\n\x04type\x18\x03 \x01(\x0e\x32\x19.itercast.chakra.NodeType\x12\x11\n\tctrl_deps\x18\x04 \x03(\x04\x12\x11\n\tdata_deps\x18\x05 \x03(\x04\x12\x19\n\x11start_time_micros\x18\x06 \x01(\x04\x12\x17\n\x0f\x64uration_micros\x18\x07 \x01(\x04\x12\'\n\x06inputs\x18\x08 \x01(\x0b\x32\x17.itercast.chakra.IOInfo\x12(\n\x07outputs\x18\t \x01(\x0b\x32\x17.itercast.chakra.IOInfo\x12(\n\x04\x61ttr\x18\n \x03(\x0b\x32\x1a.itercast.chakra.Attribute\"\xbb\x01\n\x08\x46latNode\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04type\x18\x03 \x01(\x05\x12\x11\n\tctrl_deps\x18\x04 \x03(\x04\x12\x11\n\tdata_deps\x18\x05 \x03(\x04\x12\x19\n\x11start_time_micros\x18\x06 \x01(\x04\x12\x17\n\x0f\x64uration_micros\x18\x07 \x01(\x04\x12\x0e\n\x06inputs\x18\x08 \x01(\x0c\x12\x0f\n\x07outputs\x18\t \x01(\x0c\x12\x0c\n\x04\x61ttr\x18\n \x03(\x0c\"\x17\n\x07\x45ncoded\x12\x0c\n\x04\x65\x61\x63h\x18\x01 \x03(\x0c\"4\n\tFlatNodes\x12\'\n\x04\x65\x61\x63h\x18\x01 \x03(\x0b\x32\x19.itercast.chakra.FlatNode\"0\n\x07IOInfos\x12%\n\x04\x65\x61\x63h\x18\x01 \x03(\x0b\x32\x17.itercast.chakra.IOInfo\"7\n\x06IOInfo\x12\x0e\n\x06values\x18\x01 \x01(\t\x12\x0e\n\x06shapes\x18\x02 \x01(\t\x12\r\n\x05types\x18\x03 \x01(\t\"\x8c\t\n\tAttribute\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\ndoc_string\x18\x02 \x01(\t\x12\x14\n\ndouble_val\x18\x03 \x01(\x01H\x00\x12\x32\n\x0b\x64ouble_list\x18\x04 \x01(\x0b\x32\x1b.itercast.chakra.DoubleListH\x00\x12\x13\n\tfloat_val\x18\x05 \x01(\x02H\x00\x12\x30\n\nfloat_list\x18\x06 \x01(\x0b\x32\x1a.itercast.chakra.FloatListH\x00\x12\x13\n\tint32_val\x18\x07 \x01(\x05H\x00\x12\x30\n\nint32_list\x18\x08 \x01(\x0b\x32\x1a.itercast.chakra.Int32ListH\x00\x12\x13\n\tint64_val\x18\t \x01(\x03H\x00\x12\x30\n\nint64_list\x18\n \x01(\x0b\x32\x1a.itercast.chakra.Int64ListH\x00\x12\x14\n\nuint32_val\x18\x0b \x01(\rH\x00\x12\x32\n\x0buint32_list\x18\x0c \x01(\x0b\x32\x1b.itercast.chakra.Uint32ListH\x00\x12\x14\n\nuint64_val\x18\r \x01(\x04H\x00\x12\x32\n\x0buint64_list\x18\x0e \x01(\x0b\x32\x1b.itercast.chakra.Uint64ListH\x00\x12\x14\n\nsint32_val\x18\x0f \x01(\x11H\x00\x12\x32\n\x0bsint32_list\x18\x10 \x01(\x0b\x32\x1b.itercast.chakra.Sint32ListH\x00\x12\x14\n\nsint64_val\x18\x11 \x01(\x12H\x00\x12\x32\n\x0bsint64_list\x18\x12 \x01(\x0b\x32\x1b.itercast.chakra.Sint64ListH\x00\x12\x15\n\x0b\x66ixed32_val\x18\x13 \x01(\x07H\x00\x12\x34\n\x0c\x66ixed32_list\x18\x14 \x01(\x0b\x32\x1c.itercast.chakra.Fixed32ListH\x00\x12\x15\n\x0b\x66ixed64_val\x18\x15 \x01(\x06H\x00\x12\x34\n\x0c\x66ixed64_list\x18\x16 \x01(\x0b\x32\x1c.itercast.chakra.Fixed64ListH\x00\x12\x16\n\x0csfixed32_val\x18\x17 \x01(\x0fH\x00\x12\x36\n\rsfixed32_list\x18\x18 \x01(\x0b\x32\x1d.itercast.chakra.Sfixed32ListH\x00\x12\x16\n\x0csfixed64_val\x18\x19 \x01(\x10H\x00\x12\x36\n\rsfixed64_list\x18\x1a \x01(\x0b\x32\x1d.itercast.chakra.Sfixed64ListH\x00\x12\x12\n\x08\x62ool_val\x18\x1b \x01(\x08H\x00\x12.\n\tbool_list\x18\x1c \x01(\x0b\x32\x19.itercast.chakra.BoolListH\x00\x12\x14\n\nstring_val\x18\x1d \x01(\tH\x00\x12\x32\n\x0bstring_list\x18\x1e \x01(\x0b\x32\x1b.itercast.chakra.StringListH\x00\x12\x13\n\tbytes_val\x18\x1f \x01(\x0cH\x00\x12\x30\n\nbytes_list\x18  \x01(\x0b\x32\x1a.itercast.chakra.BytesListH\x00\x42\x07\n\x05value\"\x1c\n\nDoubleList\x12\x0e\n\x06values\x18\x01 \x03(\x01\"\x1b\n\tFloatList\x12\x0e\n\x06values\x18\x01 \x03(\x02\"\x1b\n\tInt32List\x12\x0e\n\x06values\x18\x01 \x03(\x05\"\x1b\n\tInt64List\x12\x0e\n\x06values\x18\x01 \x03(\x03\"\x1c\n\nUint32List\x12\x0e\n\x06values\x18\x01 \x03(\r\"\x1c\n\nUint64List\x12\x0e\n\x06values\x18\x01 \x03(\x04\"\x1c\n\nSint32List\x12\x0e\n\x06values\x18\x01 \x03(\x11\"\x1c\n\nSint64List\x12\x0e\n\x06values\x18\x01 \x03(\x12\"\x1d\n\x0b\x46ixed32List\x12\x0e\n\x06values\x18\x01 \x03(\x07\"\x1d\n\x0b\x46ixed64List\x12\x0e\n\x06values\x18\x01 \x03(\x06\"\x1e\n\x0cSfixed32List\x12\x0e\n\x06values\x18\x01 \x03(\x0f\"\x1e\n\x0cSfixed64List\x12\x0e\n\x06values\x18\x01 \x03(\x10\"\x1a\n\x08\x42oolList\x12\x0e\n\x06values\x18\x01 \x03(\x08\"\x1c\n\nStringList\x12\x0e\n\x06values\x18\x01 \x03(\t\"\x1b\n\tBytesList\x12\x0e\n\x06values\x18\x01 \x03(\x0c*|\n\x08NodeType\x12\x0b\n\x07INVALID\x10\x00\x12\x0c\n\x08METADATA\x10\x01\x12\x0f\n\x0bMEMORY_LOAD\x10\x02\x12\x10\n\x0cMEMORY_STORE\x10\x03\x12\x0b\n\x07\x43OMPUTE\x10\x04\x12\x08\n\x04SEND\x10\x05\x12\x0b\n\x07RECEIVE\x10\x06\x12\x0e\n\nCOLLECTIVE\x10\x07\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#itercast_schemas/proto/chakra.proto\x12\x0fitercast.chakra\"K\n\x0eGlobalMetadata\x12\x0f\n\x07version\x18\x01 \x01(\t\x12(\n\x04\x61ttr\x18\x02 \x03(\x0b\x32\x1a.itercast.chakra.Attribute\"\xa0\x02\n\x04Node\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\'\n\x04type\x18\x03 \x01(\x0e\x32\x19.itercast.chakra.NodeType\x12\x11\n\tctrl_deps\x18\x04 \x03(\x04\x12\x11\n\tdata_deps\x18\x05 \x03(\x04\x12\x19\n\x11start_time_micros\x18\x06 \x01(\x04\x12\x17\n\x0f\x64uration_micros\x18\x07 \x01(\x04\x12\'\n\x06inputs\x18\x08 \x01(\x0b\x32\x17.itercast.chakra.IOInfo\x12(\n\x07outputs\x18\t \x01(\x0b\x32\x17.itercast.chakra.IOInfo\x12(\n\x04\x61ttr\x18\n \x03(\x0b\x32\x1a.itercast.chakra.Attribute\"\xbb\x01\n\x08\x46latNode\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04type\x18\x03 \x01(\x05\x12\x11\n\tctrl_deps\x18\x04 \x03(\x04\x12\x11\n\tdata_deps\x18\x05 \x03(\x04\x12\x19\n\x11start_time_micros\x18\x06 \x01(\x04\x12\x17\n\x0f\x64uration_micros\x18\x07 \x01(\x04\x12\x0e\n\x06inputs\x18\x08 \x01(\x0c\x12\x0f\n\x07outputs\x18\t \x01(\x0c\x12\x0c\n\x04\x61ttr\x18\n \x03(\x0c\"\x17\n\x07\x45ncoded\x12\x0c\n\x04\x65\x61\x63h\x18\x01 \x03(\x0c\"4\n\tFlatNodes\x12\'\n\x04\x65\x61\x63h\x18\x01 \x03(\x0b\x32\x19.itercast.chakra.FlatNode\"0\n\x07IOInfos\x12%\n\x04\x65\x61\x63h\x18\x01 \x03(\x0b\x32\x17.itercast.chakra.IOInfo\"y\n\x0bMeasurement\x12\x17\n\x0f\x64uration_micros\x18\x07 \x01(\x04\x12\'\n\x06inputs\x18\x08 \x01(\x0b\x32\x17.itercast.chakra.IOInfo\x12(\n\x07outputs\x18\t \x01(\x0b\x32\x17.itercast.chakra.IOInfo\":\n\x0cMeasurements\x12*\n\x04\x65\x61\x63h\x18\x01 \x03(\x0b\x32\x1c.itercast.chakra.Measurement\"f\n\tAllValues\x12+\n\x06inputs\x18\x08 \x01(\x0b\x32\x1b.itercast.chakra.StringList\x12,\n\x07outputs\x18\t \x01(\x0b\x32\x1b.itercast.chakra.StringList\"7\n\x06IOInfo\x12\x0e\n\x06values\x18\x01 \x01(\t\x12\x0e\n\x06shapes\x18\x02 \x01(\t\x12\r\n\x05types\x18\x03 \x01(\t\"\x8c\t\n\tAttribute\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\ndoc_string\x18\x02 \x01(\t\x12\x14\n\ndouble_val\x18\x03 \x01(\x01H\x00\x12\x32\n\x0b\x64ouble_list\x18\x04 \x01(\x0b\x32\x1b.itercast.chakra.DoubleListH\x00\x12\x13\n\tfloat_val\x18\x05 \x01(\x02H\x00\x12\x30\n\nfloat_list\x18\x06 \x01(\x0b\x32\x1a.itercast.chakra.FloatListH\x00\x12\x13\n\tint32_val\x18\x07 \x01(\x05H\x00\x12\x30\n\nint32_list\x18\x08 \x01(\x0b\x32\x1a.itercast.chakra.Int32ListH\x00\x12\x13\n\tint64_val\x18\t \x01(\x03H\x00\x12\x30\n\nint64_list\x18\n \x01(\x0b\x32\x1a.itercast.chakra.Int64ListH\x00\x12\x14\n\nuint32_val\x18\x0b \x01(\rH\x00\x12\x32\n\x0buint32_list\x18\x0c \x01(\x0b\x32\x1b.itercast.chakra.Uint32ListH\x00\x12\x14\n\nuint64_val\x18\r \x01(\x04H\x00\x12\x32\n\x0buint64_list\x18\x0e \x01(\x0b\x32\x1b.itercast.chakra.Uint64ListH\x00\x12\x14\n\nsint32_val\x18\x0f \x01(\x11H\x00\x12\x32\n\x0bsint32_list\x18\x10 \x01(\x0b\x32\x1b.itercast.chakra.Sint32ListH\x00\x12\x14\n\nsint64_val\x18\x11 \x01(\x12H\x00\x12\x32\n\x0bsint64_list\x18\x12 \x01(\x0b\x32\x1b.itercast.chakra.Sint64ListH\x00\x12\x15\n\x0b\x66ixed32_val\x18\x13 \x01(\x07H\x00\x12\x34\n\x0c\x66ixed32_list\x18\x14 \x01(\x0b\x32\x1c.itercast.chakra.Fixed32ListH\x00\x12\x15\n\x0b\x66ixed64_val\x18\x15 \x01(\x06H\x00\x12\x34\n\x0c\x66ixed64_list\x18\x16 \x01(\x0b\x32\x1c.itercast.chakra.Fixed64ListH\x00\x12\x16\n\x0csfixed32_val\x18\x17 \x01(\x0fH\x00\x12\x36\n\rsfixed32_list\x18\x18 \x01(\x0b\x32\x1d.itercast.chakra.Sfixed32ListH\x00\x12\x16\n\x0csfixed64_val\x18\x19 \x01(\x10H\x00\x12\x36\n\rsfixed64_list\x18\x1a \x01(\x0b\x32\x1d.itercast.chakra.Sfixed64ListH\x00\x12\x12\n\x08\x62ool_val\x18\x1b \x01(\x08H\x00\x12.\n\tbool_list\x18\x1c \x01(\x0b\x32\x19.itercast.chakra.BoolListH\x00\x12\x14\n\nstring_val\x18\x1d \x01(\tH\x00\x12\x32\n\x0bstring_list\x18\x1e \x01(\x0b\x32\x1b.itercast.chakra.StringListH\x00\x12\x13\n\tbytes_val\x18\x1f \x01(\x0cH\x00\x12\x30\n\nbytes_list\x18  \x01(\x0b\x32\x1a.itercast.chakra.BytesListH\x00\x42\x07\n\x05value\"\x1c\n\nDoubleList\x12\x0e\n\x06values\x18\x01 \x03(\x01\"\x1b\n\tFloatList\x12\x0e\n\x06values\x18\x01 \x03(\x02\"\x1b\n\tInt32List\x12\x0e\n\x06values\x18\x01 \x03(\x05\"\x1b\n\tInt64List\x12\x0e\n\x06values\x18\x01 \x03(\x03\"\x1c\n\nUint32List\x12\x0e\n\x06values\x18\x01 \x03(\r\"\x1c\n\nUint64List\x12\x0e\n\x06values\x18\x01 \x03(\x04\"\x1c\n\nSint32List\x12\x0e\n\x06values\x18\x01 \x03(\x11\"\x1c\n\nSint64List\x12\x0e\n\x06values\x18\x01 \x03(\x12\"\x1d\n\x0b\x46ixed32List\x12\x0e\n\x06values\x18\x01 \x03(\x07\"\x1d\n\x0b\x46ixed64List\x12\x0e\n\x06values\x18\x01 \x03(\x06\"\x1e\n\x0cSfixed32List\x12\x0e\n\x06values\x18\x01 \x03(\x0f\"\x1e\n\x0cSfixed64List\x12\x0e\n\x06values\x18\x01 \x03(\x10\"\x1a\n\x08\x42oolList\x12\x0e\n\x06values\x18\x01 \x03(\x08\"\x1c\n\nStringList\x12\x0e\n\x06values\x18\x01 \x03(\t\"\x1b\n\tBytesList\x12\x0e\n\x06values\x18\x01 \x03(\x0c*|\n\x08NodeType\x12\x0b\n\x07INVALID\x10\x00\x12\x0c\n\x08METADATA\x10\x01\x12\x0f\n\x0bMEMORY_LOAD\x10\x02\x12\x10\n\x0cMEMORY_STORE\x10\x03\x12\x0b\n\x07\x43OMPUTE\x10\x04\x12\x08\n\x04SEND\x10\x05\x12\x0b\n\x07RECEIVE\x10\x06\x12\x0e\n\nCOLLECTIVE\x10\x07\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'itercast_schemas.proto.chakra_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_NODETYPE']._serialized_start=2417
-  _globals['_NODETYPE']._serialized_end=2541
+  _globals['_NODETYPE']._serialized_start=2704
+  _globals['_NODETYPE']._serialized_end=2828
   _globals['_GLOBALMETADATA']._serialized_start=56
   _globals['_GLOBALMETADATA']._serialized_end=131
   _globals['_NODE']._serialized_start=134
@@ -35,38 +35,44 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_FLATNODES']._serialized_end=691
   _globals['_IOINFOS']._serialized_start=693
   _globals['_IOINFOS']._serialized_end=741
-  _globals['_IOINFO']._serialized_start=743
-  _globals['_IOINFO']._serialized_end=798
-  _globals['_ATTRIBUTE']._serialized_start=801
-  _globals['_ATTRIBUTE']._serialized_end=1965
-  _globals['_DOUBLELIST']._serialized_start=1967
-  _globals['_DOUBLELIST']._serialized_end=1995
-  _globals['_FLOATLIST']._serialized_start=1997
-  _globals['_FLOATLIST']._serialized_end=2024
-  _globals['_INT32LIST']._serialized_start=2026
-  _globals['_INT32LIST']._serialized_end=2053
-  _globals['_INT64LIST']._serialized_start=2055
-  _globals['_INT64LIST']._serialized_end=2082
-  _globals['_UINT32LIST']._serialized_start=2084
-  _globals['_UINT32LIST']._serialized_end=2112
-  _globals['_UINT64LIST']._serialized_start=2114
-  _globals['_UINT64LIST']._serialized_end=2142
-  _globals['_SINT32LIST']._serialized_start=2144
-  _globals['_SINT32LIST']._serialized_end=2172
-  _globals['_SINT64LIST']._serialized_start=2174
-  _globals['_SINT64LIST']._serialized_end=2202
-  _globals['_FIXED32LIST']._serialized_start=2204
-  _globals['_FIXED32LIST']._serialized_end=2233
-  _globals['_FIXED64LIST']._serialized_start=2235
-  _globals['_FIXED64LIST']._serialized_end=2264
-  _globals['_SFIXED32LIST']._serialized_start=2266
-  _globals['_SFIXED32LIST']._serialized_end=2296
-  _globals['_SFIXED64LIST']._serialized_start=2298
-  _globals['_SFIXED64LIST']._serialized_end=2328
-  _globals['_BOOLLIST']._serialized_start=2330
-  _globals['_BOOLLIST']._serialized_end=2356
-  _globals['_STRINGLIST']._serialized_start=2358
-  _globals['_STRINGLIST']._serialized_end=2386
-  _globals['_BYTESLIST']._serialized_start=2388
-  _globals['_BYTESLIST']._serialized_end=2415
+  _globals['_MEASUREMENT']._serialized_start=743
+  _globals['_MEASUREMENT']._serialized_end=864
+  _globals['_MEASUREMENTS']._serialized_start=866
+  _globals['_MEASUREMENTS']._serialized_end=924
+  _globals['_ALLVALUES']._serialized_start=926
+  _globals['_ALLVALUES']._serialized_end=1028
+  _globals['_IOINFO']._serialized_start=1030
+  _globals['_IOINFO']._serialized_end=1085
+  _globals['_ATTRIBUTE']._serialized_start=1088
+  _globals['_ATTRIBUTE']._serialized_end=2252
+  _globals['_DOUBLELIST']._serialized_start=2254
+  _globals['_DOUBLELIST']._serialized_end=2282
+  _globals['_FLOATLIST']._serialized_start=2284
+  _globals['_FLOATLIST']._serialized_end=2311
+  _globals['_INT32LIST']._serialized_start=2313
+  _globals['_INT32LIST']._serialized_end=2340
+  _globals['_INT64LIST']._serialized_start=2342
+  _globals['_INT64LIST']._serialized_end=2369
+  _globals['_UINT32LIST']._serialized_start=2371
+  _globals['_UINT32LIST']._serialized_end=2399
+  _globals['_UINT64LIST']._serialized_start=2401
+  _globals['_UINT64LIST']._serialized_end=2429
+  _globals['_SINT32LIST']._serialized_start=2431
+  _globals['_SINT32LIST']._serialized_end=2459
+  _globals['_SINT64LIST']._serialized_start=2461
+  _globals['_SINT64LIST']._serialized_end=2489
+  _globals['_FIXED32LIST']._serialized_start=2491
+  _globals['_FIXED32LIST']._serialized_end=2520
+  _globals['_FIXED64LIST']._serialized_start=2522
+  _globals['_FIXED64LIST']._serialized_end=2551
+  _globals['_SFIXED32LIST']._serialized_start=2553
+  _globals['_SFIXED32LIST']._serialized_end=2583
+  _globals['_SFIXED64LIST']._serialized_start=2585
+  _globals['_SFIXED64LIST']._serialized_end=2615
+  _globals['_BOOLLIST']._serialized_start=2617
+  _globals['_BOOLLIST']._serialized_end=2643
+  _globals['_STRINGLIST']._serialized_start=2645
+  _globals['_STRINGLIST']._serialized_end=2673
+  _globals['_BYTESLIST']._serialized_start=2675
+  _globals['_BYTESLIST']._serialized_end=2702
 # @@protoc_insertion_point(module_scope)

@@ -99,6 +99,30 @@ class IOInfos(_message.Message):
     each: _containers.RepeatedCompositeFieldContainer[IOInfo]
     def __init__(self, each: _Optional[_Iterable[_Union[IOInfo, _Mapping]]] = ...) -> None: ...
 
+class Measurement(_message.Message):
+    __slots__ = ("duration_micros", "inputs", "outputs")
+    DURATION_MICROS_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    duration_micros: int
+    inputs: IOInfo
+    outputs: IOInfo
+    def __init__(self, duration_micros: _Optional[int] = ..., inputs: _Optional[_Union[IOInfo, _Mapping]] = ..., outputs: _Optional[_Union[IOInfo, _Mapping]] = ...) -> None: ...
+
+class Measurements(_message.Message):
+    __slots__ = ("each",)
+    EACH_FIELD_NUMBER: _ClassVar[int]
+    each: _containers.RepeatedCompositeFieldContainer[Measurement]
+    def __init__(self, each: _Optional[_Iterable[_Union[Measurement, _Mapping]]] = ...) -> None: ...
+
+class AllValues(_message.Message):
+    __slots__ = ("inputs", "outputs")
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    inputs: StringList
+    outputs: StringList
+    def __init__(self, inputs: _Optional[_Union[StringList, _Mapping]] = ..., outputs: _Optional[_Union[StringList, _Mapping]] = ...) -> None: ...
+
 class IOInfo(_message.Message):
     __slots__ = ("values", "shapes", "types")
     VALUES_FIELD_NUMBER: _ClassVar[int]

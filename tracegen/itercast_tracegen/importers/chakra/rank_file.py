@@ -4,8 +4,9 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, compress, count, repeat
-from operator import attrgetter
+from functools import lru_cache
+from itertools import chain, compress, count
+from operator import attrgetter, truediv
 
 from msgspec.structs import replace
 
@@ -31,6 +32,8 @@ _JUDGMENT_OF_ROLE = {
     Role.METADATA: Judgment.METADATA,
     Role.INVALID: Judgment.INVALID,
 }
+# Equal durations share their memory.
+_seconds = lru_cache(maxsize=4096)(truediv)
 
 
 @dataclass(eq=False)
@@ -70,12 +73,11 @@ class RankReader:
     def __init__(self, element_bytes: int | None) -> None:
         self._element_bytes = element_bytes
         self._decoder = new_decoder()
-        self._last_nodes: list[Node] = []
 
-    def read(self, records: Iterator[bytes]) -> RankFile:
+    def read(self, records: Iterator[bytes], has_more: bool) -> RankFile:
         dialect, records = read_dialect(records)
         reader = _Reader(dialect, self._element_bytes)
-        self._last_nodes = reader.read(records, self._decoder, self._last_nodes)
+        reader.read(records, self._decoder, has_more)
         return reader.finish()
 
 
@@ -90,18 +92,12 @@ class _Reader:
         self._bound: set[int] = set()
         self._judgments: Counter[Judgment] = Counter()
 
-    def read(
-        self, records: Iterator[bytes], decoder: BatchDecoder, others: list[Node]
-    ) -> list[Node]:
-        """Most time is spent in this loop, so it does as little as it can.
-
-        To save memory, a node shares what is equal with the one at its place in `others`.
-        """
+    def read(self, records: Iterator[bytes], decoder: BatchDecoder, has_more: bool) -> None:
+        """Every node passes through this loop, so it does as little as it can."""
         found, add, intern = self._found, self._nodes.append, sys.intern
-        decoded, twins = decoder.decode(records, found.interpret), chain(others, repeat(_NOTHING))
-        before = with_controls = 0
-        for own, twin in zip(decoded, twins, strict=False):
-            record, node_id, name, listed, controls, ticks, foreign, (blank, per_s, role) = own
+        decoded = chain.from_iterable(decoder.decode(records, found.interpret, has_more))
+        with_controls = 0
+        for record, node_id, name, deps, controls, ticks, foreign, (blank, per_s, role) in decoded:
             if role and (blank := self._noted(role, node_id, name, blank, record)) is _NOTHING:
                 foreign = b""
             assert blank is not None
@@ -109,27 +105,17 @@ class _Reader:
                 with_controls += 1
                 if not found.from_pytorch:
                     self._controls[node_id] = controls[:]
-            if (deps := tuple(listed)) == twin.deps:
-                deps = twin.deps
-            elif listed == [before]:
-                deps = (before,)
-            if name == twin.name:
-                name = twin.name
-            elif found.from_pytorch:
-                name = intern(name)
-            before = twin.id if node_id == twin.id else node_id
             add(
                 replace(
                     blank,
-                    id=before,
-                    name=name,
+                    id=node_id,
+                    name=intern(name) if found.from_pytorch else name,
                     deps=deps,
-                    measured_s=ticks / per_s if ticks and per_s else blank.measured_s,
-                    foreign=twin.foreign if foreign == twin.foreign else foreign,
+                    measured_s=_seconds(ticks, per_s) if ticks and per_s else blank.measured_s,
+                    foreign=foreign,
                 )
             )
         self._judgments[Judgment.CONTROLS_IGNORED] = with_controls
-        return self._nodes
 
     def _noted(
         self, role: Role, node_id: int, name: str, blank: Node | None, record: bytes

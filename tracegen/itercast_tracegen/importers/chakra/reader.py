@@ -64,7 +64,8 @@ def _check_complete(path: Path, paths: Mapping[int, Path]) -> None:
 
 
 def _read_files(paths: Mapping[int, Path], element_bytes: int | None) -> dict[int, RankFile]:
-    allowance, bodies, reader = Allowance(), Bodies(), RankReader(element_bytes)
+    allowance, bodies = Allowance(), Bodies()
+    reader, last_rank = RankReader(element_bytes), max(paths)
     by_digest: dict[bytes, RankFile] = {}
     files = {}
     for rank, path in paths.items():
@@ -72,7 +73,7 @@ def _read_files(paths: Mapping[int, Path], element_bytes: int | None) -> dict[in
             key = digest(path) if len(paths) > 1 else b""
             if key not in by_digest:
                 with allowance.records(path) as records:
-                    by_digest[key] = file = reader.read(records)
+                    by_digest[key] = file = reader.read(records, has_more=rank < last_rank)
                 is_shared = len(paths) > 1 and bodies.share(file)
                 allowance.nodes += len(file.metadata) + (0 if is_shared else len(file.body.nodes))
         except (TraceError, ConfigError) as cause:
