@@ -29,7 +29,7 @@ from itercast_schemas.records import framed, length_prefix
 
 # Small enough to stay in the processor's cache.
 _BATCH_RECORDS = 128
-_MOST_ATTRIBUTES = 2**13
+_MOST_ATTRIBUTES = 2**11
 
 _Meaning = TypeVar("_Meaning")
 Decoded: TypeAlias = tuple[bytes, int, str, tuple[int, ...], Sequence[int], int, bytes, _Meaning]
@@ -141,7 +141,9 @@ class BatchDecoder:
         interpret: Callable[[Content], _Meaning],
         meanings: _Meanings[_Meaning],
     ) -> Iterator[Decoded[_Meaning]]:
-        attributes_on, join, number = self._attributes_on, b"".join, 0
+        attributes_on, join = self._attributes_on, b"".join
+        # Most edges come from nodes nearby, and can share their ids' memory.
+        ids: dict[int, int] = {}
         for record, node, inputs, outputs, input_key, output_key in self._parsed(records):
             kind, encoded = node.type, node.attr[:]
             attributes = attributes_on.get(kind)
@@ -165,14 +167,13 @@ class BatchDecoder:
                 foreign = start_time_field(start_us) + foreign
             if UnknownFieldSet(node):
                 foreign += unknown_fields(node)
-            # Many nodes follow the one before, and can share its id's memory.
-            deps = (number,) if (listed := node.data_deps[:]) == [number] else tuple(listed)
-            number = node.id
+            listed, number = node.data_deps[:], node.id
+            ids[number] = number
             yield (
                 record,
                 number,
                 node.name,
-                deps,
+                tuple(map(ids.get, listed, listed)),
                 node.ctrl_deps,
                 node.duration_micros,
                 first_foreign if foreign == first_foreign else foreign,
