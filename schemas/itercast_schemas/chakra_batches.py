@@ -144,21 +144,30 @@ class BatchDecoder:
         attributes_on, join = self._attributes_on, b"".join
         # Most edges come from nodes nearby, and can share their ids' memory.
         ids: dict[int, int] = {}
+        last_content = None
         for record, node, inputs, outputs, input_key, output_key in self._parsed(records):
             kind, encoded = node.type, node.attr[:]
-            attributes = attributes_on.get(kind)
-            if attributes is None or len(attributes) > _MOST_ATTRIBUTES:
-                attributes = attributes_on[kind] = _Attributes(kind, self._also_read)
-            try:
-                foreign = join(map(attributes.__getitem__, encoded))
-                key = (kind, input_key, output_key, *map(attributes.key_of.__getitem__, encoded))
-                if (found := meanings.get(key)) is None:
-                    new = self._contents.of(kind, 0, inputs, outputs, b"", *encoded)
-                    found = (interpret(new), new.foreign, new.input_shapes, new.output_shapes)
-                    cached(meanings, key, found)
-            except (TraceError, DecodeError) as cause:
-                raise node_fault(node, cause) from None
-            meaning, first_foreign, input_shapes, output_shapes = found
+            if (content := (kind, input_key, output_key, encoded)) != last_content:
+                attributes = attributes_on.get(kind)
+                if attributes is None or len(attributes) > _MOST_ATTRIBUTES:
+                    attributes = attributes_on[kind] = _Attributes(kind, self._also_read)
+                try:
+                    kept = join(map(attributes.__getitem__, encoded))
+                    key = (
+                        kind,
+                        input_key,
+                        output_key,
+                        *map(attributes.key_of.__getitem__, encoded),
+                    )
+                    if (found := meanings.get(key)) is None:
+                        new = self._contents.of(kind, 0, inputs, outputs, b"", *encoded)
+                        found = (interpret(new), new.foreign, new.input_shapes, new.output_shapes)
+                        cached(meanings, key, found)
+                except (TraceError, DecodeError) as cause:
+                    raise node_fault(node, cause) from None
+                last_content = content
+                meaning, first_foreign, input_shapes, output_shapes = found
+            foreign = kept
             if outputs and not output_shapes:
                 foreign = join((OUTPUTS_TAG, length_prefix(len(outputs)), outputs, foreign))
             if inputs and not input_shapes:
