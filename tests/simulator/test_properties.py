@@ -90,9 +90,12 @@ def test_merging_runs_of_compute_changes_nothing(monkeypatch):
             )
 
     merged = list(results_and_task_counts())
-    monkeypatch.setattr(template, "_plain_runs", lambda nodes, _: [[node] for node in nodes])
-    monkeypatch.setattr(template, "_chained_forerunners", lambda graph: {})
-    monkeypatch.setattr(template, "_segment_order", lambda graph: lambda first, second: False)
+
+    def every_edge(graph, *_):
+        return [node.deps for node in graph.nodes], [False] * len(graph.nodes)
+
+    monkeypatch.setattr(template, "essential_deps", every_edge)
+    monkeypatch.setattr(template, "drop_early_launches", lambda *_: None)
     cases_with_merges = 0
     for (first, fewer), (second, more) in zip(merged, results_and_task_counts(), strict=True):
         assert_same(first, second)
